@@ -1,0 +1,126 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	cgroupRoot    = "/sys/fs/cgroup"
+	cgroupUnified = cgroupRoot + "/unified"
+)
+
+// Layout is an arrangement of /sys/fs/cgroup.
+type Layout string
+
+// The layouts that Linux has.
+const (
+	CgroupV1     Layout = "v1"
+	CgroupHybrid Layout = "hybrid"
+	CgroupV2     Layout = "v2"
+)
+
+// CgroupLayout returns the layout that this process sees.
+func CgroupLayout() Layout {
+	switch {
+	case isCgroup2(cgroupRoot):
+		return CgroupV2
+	case isCgroup2(cgroupUnified):
+		return CgroupHybrid
+	default:
+		return CgroupV1
+	}
+}
+
+// HasControllers reports whether limits can be set, which every CRI pod needs. A v2 layout
+// arranged on a v1 host has no controllers, because the kernel gives each to one hierarchy only.
+func HasControllers() bool {
+	controllers, err := os.ReadFile(cgroupRoot + "/cgroup.controllers")
+	return err != nil || strings.Contains(string(controllers), "memory")
+}
+
+// CgroupParent returns the cgroup, relative to a hierarchy's root, that holds every container.
+func CgroupParent() string {
+	if UsesSystemd() {
+		return "/" + os.Getenv(cgroupVar) + ".slice"
+	}
+	return "/" + os.Getenv(cgroupVar)
+}
+
+// CgroupsPath returns the OCI spec's cgroupsPath for a container of the given name.
+func CgroupsPath(name string) string {
+	if UsesSystemd() {
+		return filepath.Base(CgroupParent()) + ":test:" + name
+	}
+	return filepath.Join(CgroupParent(), name)
+}
+
+func isCgroup2(path string) bool {
+	var stat unix.Statfs_t
+	return unix.Statfs(path, &stat) == nil && stat.Type == unix.CGROUP2_SUPER_MAGIC
+}
+
+// arrangeCgroups changes the layout in this mount namespace.
+func arrangeCgroups(want string) error {
+	host := CgroupLayout()
+	switch {
+	case want == "" || want == "host" || Layout(want) == host:
+		return nil
+	case host != CgroupHybrid:
+		return fmt.Errorf("cgroup %s cannot be arranged on a cgroup %s host", want, host)
+	case Layout(want) == CgroupV1:
+		return os.NewSyscallError("unmount "+cgroupUnified, unix.Unmount(cgroupUnified, unix.MNT_DETACH))
+	}
+	// The host's own mount is reused: mounting cgroup2 afresh would reset its options machine-wide.
+	unified, err := unix.OpenTree(unix.AT_FDCWD, cgroupUnified, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return fmt.Errorf("clone %s: %w", cgroupUnified, err)
+	}
+	defer unix.Close(unified)
+	if err := unix.Unmount(cgroupRoot, unix.MNT_DETACH); err != nil {
+		return fmt.Errorf("unmount %s: %w", cgroupRoot, err)
+	}
+	return os.NewSyscallError("mount "+cgroupRoot, unix.MoveMount(unified, "", unix.AT_FDCWD, cgroupRoot, unix.MOVE_MOUNT_F_EMPTY_PATH))
+}
+
+// cgroupDirs lists the parent and all below it, in every hierarchy, children first.
+func cgroupDirs() []string {
+	pattern := cgroupRoot + "/*" + CgroupParent()
+	if CgroupLayout() == CgroupV2 {
+		pattern = cgroupRoot + CgroupParent()
+	}
+	parents, _ := filepath.Glob(pattern)
+	var dirs []string
+	for _, parent := range parents {
+		_ = filepath.WalkDir(parent, func(path string, entry fs.DirEntry, err error) error {
+			if err == nil && entry.IsDir() {
+				dirs = append(dirs, path)
+			}
+			return nil
+		})
+	}
+	slices.Reverse(dirs)
+	return dirs
+}
+
+// removeCgroups fails while a cgroup still holds a process.
+func removeCgroups() error {
+	var errs []error
+	for _, dir := range cgroupDirs() {
+		// On v1 even SIGKILL waits for the thaw.
+		if state := dir + "/freezer.state"; exists(state) {
+			_ = os.WriteFile(state, []byte("THAWED"), 0)
+		}
+		if err := os.Remove(dir); !errors.Is(err, fs.ErrNotExist) {
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,31 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"time"
+)
+
+const pollInterval = 10 * time.Millisecond
+
+// Eventually calls check until it returns nil. Past the timeout it returns check's last error.
+func Eventually(ctx context.Context, timeout time.Duration, check func() error) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("still so after %v", timeout))
+	defer cancel()
+	for {
+		err := check()
+		if err == nil {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("%w (%w)", err, context.Cause(ctx))
+		case <-time.After(pollInterval):
+		}
+	}
+}
+
+// retry is for clean-up, which no cancellation may cut short.
+func retry(timeout time.Duration, step func() error) error {
+	return Eventually(context.Background(), timeout, step)
+}
