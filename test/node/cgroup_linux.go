@@ -75,19 +75,48 @@ func arrangeCgroups(want string) error {
 		return nil
 	case host != CgroupHybrid:
 		return fmt.Errorf("cgroup %s cannot be arranged on a cgroup %s host", want, host)
-	case Layout(want) == CgroupV1:
-		return os.NewSyscallError("unmount "+cgroupUnified, unix.Unmount(cgroupUnified, unix.MNT_DETACH))
 	}
-	// The host's own mount is reused: mounting cgroup2 afresh would reset its options machine-wide.
-	unified, err := unix.OpenTree(unix.AT_FDCWD, cgroupUnified, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	if err != nil {
-		return fmt.Errorf("clone %s: %w", cgroupUnified, err)
+	// The host's own mounts are reused: mounting a hierarchy afresh can reset its options machine-wide.
+	const stash = "/run/host-cgroups"
+	if err := bind(cgroupRoot, stash, unix.MS_REC); err != nil {
+		return err
 	}
-	defer unix.Close(unified)
 	if err := unix.Unmount(cgroupRoot, unix.MNT_DETACH); err != nil {
 		return fmt.Errorf("unmount %s: %w", cgroupRoot, err)
 	}
-	return os.NewSyscallError("mount "+cgroupRoot, unix.MoveMount(unified, "", unix.AT_FDCWD, cgroupRoot, unix.MOVE_MOUNT_F_EMPTY_PATH))
+	var err error
+	if Layout(want) == CgroupV2 {
+		err = bind(stash+"/unified", cgroupRoot, 0)
+	} else {
+		err = mountV1(stash)
+	}
+	return errors.Join(err, unix.Unmount(stash, unix.MNT_DETACH))
+}
+
+// mountV1 shows the v1 hierarchies on a new tmpfs. Merely unmounting unified would bare a directory
+// of the host's, and crun would fill it with plain files.
+func mountV1(hybrid string) error {
+	if err := unix.Mount("tmpfs", cgroupRoot, "tmpfs", 0, "mode=755"); err != nil {
+		return fmt.Errorf("mount %s: %w", cgroupRoot, err)
+	}
+	entries, err := os.ReadDir(hybrid)
+	errs := []error{err}
+	for _, entry := range entries {
+		source, target := filepath.Join(hybrid, entry.Name()), filepath.Join(cgroupRoot, entry.Name())
+		if link, err := os.Readlink(source); err == nil {
+			errs = append(errs, os.Symlink(link, target))
+		} else if target != cgroupUnified {
+			errs = append(errs, bind(source, target, 0))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func bind(source, target string, flags uintptr) error {
+	if err := os.MkdirAll(target, 0o755); err != nil {
+		return err
+	}
+	return os.NewSyscallError("bind "+target, unix.Mount(source, target, "", unix.MS_BIND|flags, ""))
 }
 
 // cgroupDirs lists the parent and all below it, in every hierarchy, children first.

@@ -141,7 +141,7 @@ func (n *Node) LogTail() string {
 	lines := slices.DeleteFunc(strings.Split(n.Log(), "\n"), func(line string) bool {
 		return strings.Contains(line, `loading plugin`)
 	})
-	return strings.Join(lines[max(0, len(lines)-80):], "\n")
+	return strings.Join(lines[max(0, len(lines)-50):], "\n")
 }
 
 // Command prepares one of the tools, with an environment that points it at this node.

@@ -44,8 +44,13 @@ func DefaultHandler() string {
 }
 
 // HandlerUnderTest returns the default handler with more lines in its options table.
-func HandlerUnderTest(options string) Handler {
-	handler := builtinHandlers()[DefaultHandler()]
+func HandlerUnderTest(options string) Handler { return withOptions(DefaultHandler(), options) }
+
+// StockHandler returns the stock shim's handler with more lines in its options table.
+func StockHandler(options string) Handler { return withOptions(Stock, options) }
+
+func withOptions(builtin, options string) Handler {
+	handler := builtinHandlers()[builtin]
 	handler.Options += options
 	return handler
 }

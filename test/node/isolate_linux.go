@@ -84,6 +84,10 @@ func runInit() (int, error) {
 	if err := arrangeCgroups(os.Getenv("TEST_CGROUPS")); err != nil {
 		return 0, err
 	}
+	// Shared again, as on a real node, but no longer with the machine.
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, ""); err != nil {
+		return 0, fmt.Errorf("share mounts: %w", err)
+	}
 	cmd := reexec(stageWork)
 	if err := startForwardingSignals(cmd); err != nil {
 		return 0, err
@@ -144,8 +148,6 @@ func privateMounts() error {
 		{fs: "proc", target: "/proc"},
 		{fs: "tmpfs", target: "/run", data: "mode=755"},
 		{fs: "tmpfs", target: "/var/lib", data: "mode=755"},
-		// Shared again, as on a real node, but no longer with the machine.
-		{target: "/", flags: unix.MS_REC | unix.MS_SHARED},
 	} {
 		if err := unix.Mount(m.fs, m.target, m.fs, m.flags, m.data); err != nil {
 			return fmt.Errorf("mount %s: %w", m.target, err)
