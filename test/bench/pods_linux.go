@@ -1,0 +1,121 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"containerd-shim-lifecycle-v2/test/node"
+)
+
+// startPod starts a host-network pod of one idle busybox container.
+func (t turn) startPod(ctx context.Context) (*node.Container, error) {
+	pod, err := t.node.RunPod(ctx, t.runtime, t.node.PodConfig(node.NewID("pod")))
+	if err != nil {
+		return nil, err
+	}
+	return pod.Run(ctx, pod.ContainerConfig(idle...))
+}
+
+func (t turn) probes(ctx context.Context) error {
+	container, err := t.startPod(ctx)
+	if err != nil {
+		return err
+	}
+	return t.repeat("CRI exec probe, CPU", func(t turn) error {
+		return t.timed("CRI exec probe", func() error { return succeeded(container.Exec(ctx, 10*time.Second, trueArgs...)) })
+	})
+}
+
+func (t turn) podLives(ctx context.Context) error {
+	if _, err := t.startPod(ctx); err != nil { // the resident
+		return err
+	}
+	return t.repeat("", func(t turn) error {
+		var container *node.Container
+		err := t.timed("Pod start, sandbox to running container", func() (err error) {
+			container, err = t.startPod(ctx)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		if err := t.timed("StopContainer", func() error { return container.Stop(ctx, 0) }); err != nil {
+			return err
+		}
+		return t.timed("Pod stop and removal", func() error { return container.Pod.Remove(ctx) })
+	})
+}
+
+func (t turn) scale(ctx context.Context) error {
+	t.pods *= 10
+	return t.density(ctx)
+}
+
+func (t turn) density(ctx context.Context) error {
+	err := node.Eventually(ctx, time.Minute, func() error {
+		if shims := t.node.Shims(); len(shims) > 0 {
+			return fmt.Errorf("an earlier turn's shim would be counted: %v", shims[0])
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	containers := make([]*node.Container, t.pods)
+	err = t.timed(fmt.Sprintf("%d pods up, 8 at a time", t.pods), func() error {
+		return inParallel(t.pods, 8, func(i int) (err error) {
+			containers[i], err = t.startPod(ctx)
+			return err
+		})
+	})
+	if err != nil {
+		return err
+	}
+	if err := t.footprint(); err != nil {
+		return err
+	}
+	return t.timed(fmt.Sprintf("%d pods removed at once", t.pods), func() error {
+		return inParallel(t.pods, t.pods, func(i int) error { return containers[i].Pod.Remove(ctx) })
+	})
+}
+
+// footprint records what the shims cost while the pods do nothing.
+func (t turn) footprint() error {
+	const window = 2 * time.Second // containerd asks for every container's stats each second
+	time.Sleep(window / 4)
+	cpu, err := t.meter.during(func() error {
+		time.Sleep(window)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	var kibibytes, threads int
+	for _, shim := range t.node.Shims() {
+		pss, err := procField(shim.Pid, "smaps_rollup", "Pss:")
+		if err != nil {
+			return err
+		}
+		count, err := procField(shim.Pid, "status", "Threads:")
+		if err != nil {
+			return err
+		}
+		kibibytes, threads = kibibytes+pss, threads+count
+	}
+	t.record(fmt.Sprintf("Shim memory at %d pods (PSS)", t.pods), mebibytes, float64(kibibytes)/1024)
+	t.record(fmt.Sprintf("Shim threads at %d pods", t.pods), number, float64(threads))
+	t.recordTime(fmt.Sprintf("Idle CPU each second at %d pods", t.pods), cpu/(window/time.Second))
+	return nil
+}
+
+func inParallel(count, atOnce int, step func(int) error) error {
+	var group errgroup.Group
+	group.SetLimit(atOnce)
+	for i := range count {
+		group.Go(func() error { return step(i) })
+	}
+	return group.Wait()
+}
