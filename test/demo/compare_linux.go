@@ -35,7 +35,7 @@ var mishaps = []struct {
 }
 
 func compare(ctx context.Context, n *node.Node) error {
-	const row = "%-41s %-29s %s\n"
+	const row = "%-41s %-32s %s\n"
 	fmt.Printf("\nThe same mishaps on both shims, measured now:\n\n"+row, "", "STOCK SHIM", "THIS SHIM")
 	for _, mishap := range mishaps {
 		stock, stockErr := mishap.stage(trial{n, node.Stock}, ctx)
@@ -125,14 +125,15 @@ func (t trial) killServer(ctx context.Context) (string, error) {
 	if err := syscall.Kill(server, syscall.SIGKILL); err != nil {
 		return "", err
 	}
-	if status, err := w.WaitExit(ctx, time.Second); err == nil {
-		return fmt.Sprintf("killed with it, exit code %d", status.GetExitCode()), nil
-	}
-	if err := w.exit(ctx); err != nil {
-		return "", err
+	fate := "killed with it"
+	if node.Eventually(ctx, time.Second, w.dead) != nil {
+		fate = "runs on"
+		if err := w.exit(ctx); err != nil {
+			return "", err
+		}
 	}
 	outcome, err := w.outcome(ctx)
-	return "runs on, " + outcome, err
+	return fate + ", " + outcome, err
 }
 
 // workload is a pod's container that exits with code 42 when told to.
@@ -172,12 +173,14 @@ func (w workload) exit(ctx context.Context) error {
 	if err := w.process.Signal(syscall.SIGTERM); err != nil {
 		return err
 	}
-	return node.Eventually(ctx, time.Minute, func() error {
-		if process, ok := node.FindProcess(w.process.Pid); ok && process.State != "Z" {
-			return fmt.Errorf("%v is alive", process)
-		}
-		return nil
-	})
+	return node.Eventually(ctx, time.Minute, w.dead)
+}
+
+func (w workload) dead() error {
+	if process, ok := node.FindProcess(w.process.Pid); ok && process.State != "Z" {
+		return fmt.Errorf("%v is alive", process)
+	}
+	return nil
 }
 
 // outcome describes what the kubelet would be told.
