@@ -47,6 +47,10 @@ func Main(work func() int) {
 	os.Exit(code)
 }
 
+// OutsideEnv returns the environment for a child that calls [Main] to get namespaces, and so a
+// node, of its own.
+func OutsideEnv() []string { return append(os.Environ(), stageVar+"=") }
+
 func isolate() (int, error) {
 	if err := checkEnv(); err != nil {
 		return 0, err
@@ -140,16 +144,18 @@ func privateMounts() error {
 	// CRI copies resolv.conf into every pod, and it is often a link into /run.
 	resolvConf, _ := filepath.EvalSymlinks("/etc/resolv.conf")
 
-	for _, m := range []struct {
-		fs, target, data string
-		flags            uintptr
-	}{
-		{target: "/", flags: unix.MS_REC | unix.MS_PRIVATE},
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return fmt.Errorf("make mounts private: %w", err)
+	}
+	// Our copies of another node's mounts would look like leftovers. It fails if /run is no mount.
+	_ = unix.Unmount("/run", unix.MNT_DETACH)
+
+	for _, m := range []struct{ fs, target, data string }{
 		{fs: "proc", target: "/proc"},
 		{fs: "tmpfs", target: "/run", data: "mode=755"},
 		{fs: "tmpfs", target: "/var/lib", data: "mode=755"},
 	} {
-		if err := unix.Mount(m.fs, m.target, m.fs, m.flags, m.data); err != nil {
+		if err := unix.Mount(m.fs, m.target, m.fs, 0, m.data); err != nil {
 			return fmt.Errorf("mount %s: %w", m.target, err)
 		}
 	}

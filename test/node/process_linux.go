@@ -66,7 +66,14 @@ func (n *Node) isShim(p Process) bool {
 	if UsesSystemd() && !strings.HasPrefix(p.Args[0], n.Dir) {
 		return false // It may serve the machine's own containerd.
 	}
-	return strings.HasPrefix(filepath.Base(p.Args[0]), "containerd-shim")
+	return strings.HasPrefix(filepath.Base(p.Args[0]), "containerd-shim") && !isNested(p.Pid)
+}
+
+// isNested reports whether a process is in a pid namespace below this one, as another node's are.
+func isNested(pid int) bool {
+	own, _ := os.Readlink("/proc/self/ns/pid")
+	its, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", pid))
+	return its != own
 }
 
 // strays lists shims, workloads, and whatever lost its parent, such as a logger or a hook.

@@ -1,0 +1,162 @@
+package e2e
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"containerd-shim-lifecycle-v2/test/node"
+)
+
+// abandon makes a call, gives up on it partway, and reports whether it had succeeded by then.
+type abandon func(call func(context.Context) error) bool
+
+// sweep runs rounds that give up on their call later and later, until it twice ends in time.
+func (r *rig) sweep(round func(abandon)) {
+	r.t.Helper()
+	rounds, delay := 0, 200*time.Microsecond
+	for inTime := 0; inTime < 2; rounds++ {
+		round(func(call func(context.Context) error) bool {
+			ctx, cancel := context.WithTimeout(r.ctx, delay)
+			defer cancel()
+			err := call(ctx)
+			if err == nil {
+				inTime++
+			}
+			return err == nil
+		})
+		delay += node.Size(time.Millisecond+delay/4, 250*time.Microsecond)
+	}
+	r.t.Logf("gave up at %d points, the last after %v", rounds, delay)
+}
+
+// reusedContainer returns a container whose task every round makes anew, under the same id.
+func (r *rig) reusedContainer(script string) containerd.Container {
+	r.t.Helper()
+	container, err := r.NewContainer(r.ctx, shell(script))
+	r.NoError(err)
+	r.afterwards(func(ctx context.Context) error {
+		return errors.Join(r.CheckClean(ctx, container.ID()), container.Delete(ctx, containerd.WithSnapshotCleanup))
+	})
+	return container
+}
+
+// startOnce retries a start. An error is fine if the abandoned call had done the work.
+func (r *rig) startOnce(process containerd.Process) {
+	r.t.Helper()
+	r.eventually(func() error {
+		if err := process.Start(r.ctx); err != nil && r.status(process) == containerd.Created {
+			return err
+		}
+		return nil
+	})
+}
+
+func (r *rig) deleteWithCode(process containerd.Process, code int) {
+	r.t.Helper()
+	r.Equal(code, r.wait(process))
+	status, err := process.Delete(r.ctx)
+	r.NoError(err)
+	r.EqualValues(code, status.ExitCode())
+}
+
+func TestAnAbandonedCreateConverges(t *testing.T) {
+	r := shared(t)
+	container := r.reusedContainer("exit 42")
+	r.sweep(func(abandon abandon) {
+		var task containerd.Task
+		create := func(ctx context.Context) (err error) {
+			task, err = container.NewTask(ctx, cio.NullIO)
+			return err
+		}
+		if !abandon(create) {
+			// containerd may have finished the call, or may still be undoing it.
+			r.eventually(func() (err error) {
+				if task, err = container.Task(r.ctx, nil); err == nil {
+					return nil
+				}
+				return create(r.ctx)
+			})
+		}
+		r.NoError(task.Start(r.ctx))
+		r.deleteWithCode(task, 42)
+	})
+}
+
+func TestAnAbandonedStartRunsTheWorkloadOnce(t *testing.T) {
+	r := shared(t)
+	container := r.reusedContainer("echo >>/runs; exit $(wc -l </runs)")
+	runs := 0
+	r.sweep(func(abandon abandon) {
+		task, err := container.NewTask(r.ctx, cio.NullIO)
+		r.NoError(err)
+		if !abandon(task.Start) {
+			r.startOnce(task)
+		}
+		runs++
+		r.deleteWithCode(task, runs%256)
+	})
+}
+
+func TestAnAbandonedExecRunsOnce(t *testing.T) {
+	r := shared(t)
+	task := r.run(shell(idle))
+	spec := &specs.Process{Args: node.Shell("echo >>/runs; exit 42"), Env: []string{"PATH=/bin"}, Cwd: "/"}
+	runs := 0
+	r.sweep(func(abandon abandon) {
+		var process containerd.Process
+		add := func(ctx context.Context) (err error) {
+			process, err = task.Exec(ctx, "exec", spec, cio.NullIO)
+			return err
+		}
+		if !abandon(func(ctx context.Context) error {
+			if err := add(ctx); err != nil {
+				return err
+			}
+			return process.Start(ctx)
+		}) {
+			r.eventually(func() error {
+				err := add(r.ctx)
+				if errdefs.IsAlreadyExists(err) {
+					process, err = task.LoadProcess(r.ctx, "exec", nil)
+				}
+				return err
+			})
+			r.startOnce(process)
+		}
+		runs++
+		r.deleteWithCode(process, 42)
+	})
+	r.Equal(fmt.Sprintln(runs), r.exec(task, "wc -l </runs"))
+	r.Len(members(task.ID()), 1)
+}
+
+func TestAnAbandonedDeleteConvergesAndKeepsTheCode(t *testing.T) {
+	r := shared(t)
+	container := r.reusedContainer("exit 42")
+	r.sweep(func(abandon abandon) {
+		task, err := container.NewTask(r.ctx, cio.NullIO)
+		r.NoError(err)
+		r.NoError(task.Start(r.ctx))
+		r.Equal(42, r.wait(task))
+		remove := func(ctx context.Context) error {
+			response, err := r.Client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: task.ID()})
+			if err == nil {
+				r.EqualValues(42, response.GetExitStatus())
+			}
+			return errgrpc.ToNative(err)
+		}
+		if !abandon(remove) {
+			r.eventually(func() error { return ignoreNotFound(remove(r.ctx)) })
+		}
+	})
+}

@@ -1,0 +1,303 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	v1stats "github.com/containerd/cgroups/v3/cgroup1/stats"
+	v2stats "github.com/containerd/cgroups/v3/cgroup2/stats"
+	"github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/containerd/typeurl/v2"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"containerd-shim-lifecycle-v2/test/node"
+)
+
+func TestATaskIsCreatedThenRunningThenStopped(t *testing.T) {
+	r := shared(t)
+	task := r.create(shell(untilTerm))
+	pid := task.Pid()
+	r.Equal(containerd.Created, r.status(task))
+	r.Empty(task.Stdout.String())
+
+	r.NoError(task.Start(r.ctx))
+	r.Equal(pid, task.Pid())
+	r.Equal(containerd.Running, r.status(task))
+
+	r.await(task.Stdout.String, "ready")
+	r.NoError(task.Kill(r.ctx, syscall.SIGTERM))
+	r.Equal(42, r.finish(task))
+	r.Equal(containerd.Stopped, r.status(task))
+
+	r.NoError(task.Remove(r.ctx))
+	r.NoError(r.CheckClean(r.ctx, task.ID()))
+}
+
+func TestStartReturnsOnceTheWorkloadsProgramRuns(t *testing.T) {
+	r := shared(t)
+	args := []string{"sleep", "9999"}
+	runsItsProgram := func(process containerd.Process) {
+		r.NoError(process.Start(r.ctx))
+		r.Equal("sleep\n", r.read(fmt.Sprintf("/proc/%d/comm", process.Pid())))
+	}
+	for range node.Size(5, 100) {
+		task := r.create(node.TaskSpec{Args: args})
+		runsItsProgram(task)
+		process, err := task.NewExec(r.ctx, cio.NullIO, args...)
+		r.NoError(err)
+		runsItsProgram(process)
+	}
+}
+
+func TestWaitStateDeleteAndTheEventTellTheSameExit(t *testing.T) {
+	r := shared(t)
+	log := r.recordEvents()
+	before := time.Now()
+	task := r.run(shell("exit 7"))
+	waited, err := node.WaitExit(r.ctx, task)
+	r.NoError(err)
+	r.WithinRange(waited.ExitTime(), before, time.Now())
+	state, err := task.Status(r.ctx)
+	r.NoError(err)
+	deleted, err := task.Delete(r.ctx)
+	r.NoError(err)
+	r.eventually(func() error { return log.expect(task.ID(), "create start exit delete") })
+
+	told := log.of(task.ID())
+	exit, deletion := told[2].event.(*events.TaskExit), told[3].event.(*events.TaskDelete)
+	r.Equal([]uint32{7, 7, 7, 7, 7}, []uint32{waited.ExitCode(), state.ExitStatus, deleted.ExitCode(), exit.GetExitStatus(), deletion.GetExitStatus()})
+	r.Equal([]uint32{task.Pid(), task.Pid()}, []uint32{exit.GetPid(), deletion.GetPid()})
+	for _, at := range []time.Time{state.ExitTime, deleted.ExitTime(), exit.GetExitedAt().AsTime(), deletion.GetExitedAt().AsTime()} {
+		r.WithinDuration(waited.ExitTime(), at, 0)
+	}
+}
+
+func TestAnExecHasItsOwnProcessSpecAndExitCode(t *testing.T) {
+	r := shared(t)
+	task := r.run(shell(idle, oci.WithHostname("inside")))
+	var stdout, stderr node.Buffer
+	process, err := task.Exec(r.ctx, "exec", &specs.Process{
+		Args:    node.Shell(`echo $(hostname) $(id -u) $(id -G) $PWD $WORD $(ulimit -n); cat; echo oops >&2; exit 9`),
+		Env:     []string{"PATH=/bin", "WORD=word"},
+		Cwd:     "/tmp",
+		User:    specs.User{UID: 33, GID: 34, AdditionalGids: []uint32{35}},
+		Rlimits: []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: 321, Hard: 321}},
+	}, r.Streams(cio.WithStreams(strings.NewReader("typed\n"), &stdout, &stderr)))
+	r.NoError(err)
+	r.Equal(containerd.Created, r.status(process))
+	r.NoError(process.Start(r.ctx))
+	r.await(stdout.String, "typed")
+	r.NoError(process.CloseIO(r.ctx, containerd.WithStdinCloser))
+
+	r.Equal(9, r.finish(process))
+	r.Equal("inside 33 34 35 /tmp word 321\ntyped\n", stdout.String())
+	r.Equal("oops\n", stderr.String())
+	r.Equal(containerd.Running, r.status(task))
+}
+
+func TestExecsEndWithTheirTask(t *testing.T) {
+	r := shared(t)
+	task := r.runReady(shell(untilTerm))
+	process, _ := r.startExec(task, idle)
+	execCode := r.waitLater(process)
+	r.NoError(task.Kill(r.ctx, syscall.SIGTERM))
+	r.Equal(42, r.wait(task))
+	r.Equal(killed, execCode())
+}
+
+func TestPidsListsEveryProcessAndNamesExecs(t *testing.T) {
+	r := shared(t)
+	task := r.runReady(shell(untilTerm))
+	process, _ := r.startExec(task, idle)
+	listed, err := task.Pids(r.ctx)
+	r.NoError(err)
+
+	var pids, want []int
+	execs := map[string]uint32{}
+	for _, entry := range listed {
+		pids = append(pids, int(entry.Pid))
+		if entry.Info != nil {
+			var details runcoptions.ProcessDetails
+			r.NoError(typeurl.UnmarshalTo(entry.Info, &details))
+			execs[details.GetExecID()] = entry.Pid
+		}
+	}
+	for _, member := range members(task.ID()) {
+		want = append(want, member.Pid)
+	}
+	r.Len(pids, 3)
+	r.ElementsMatch(want, pids)
+	r.Equal(process.Pid(), execs[process.ID()])
+}
+
+func TestPauseStopsATaskUntilResume(t *testing.T) {
+	r := shared(t)
+	task := r.runReady(shell(untilTerm))
+	r.NoError(task.Pause(r.ctx))
+	r.Equal(containerd.Paused, r.status(task))
+	r.NoError(syscall.Kill(int(task.Pid()), syscall.SIGTERM))
+	time.Sleep(200 * time.Millisecond)
+	r.Equal("ready\n", task.Stdout.String())
+
+	r.NoError(task.Resume(r.ctx))
+	r.Equal(42, r.wait(task))
+}
+
+// usage is the part of Stats that both cgroup versions have.
+type usage struct{ cpu, memory, memoryLimit, pids, pidsLimit uint64 }
+
+func (r *rig) usage(task *node.Task) usage {
+	r.t.Helper()
+	metric, err := task.Metrics(r.ctx)
+	r.NoError(err)
+	if node.CgroupLayout() == node.CgroupV2 {
+		var m v2stats.Metrics
+		r.NoError(typeurl.UnmarshalTo(metric.GetData(), &m))
+		return usage{m.GetCPU().GetUsageUsec(), m.GetMemory().GetUsage(), m.GetMemory().GetUsageLimit(), m.GetPids().GetCurrent(), m.GetPids().GetLimit()}
+	}
+	var m v1stats.Metrics
+	r.NoError(typeurl.UnmarshalTo(metric.GetData(), &m))
+	memory := m.GetMemory().GetUsage()
+	return usage{m.GetCPU().GetUsage().GetTotal(), memory.GetUsage(), memory.GetLimit(), m.GetPids().GetCurrent(), m.GetPids().GetLimit()}
+}
+
+func TestStatsFollowTheWorkload(t *testing.T) {
+	r := shared(t)
+	task := r.runReady(shell(untilTerm))
+	before := r.usage(task)
+	r.exec(task, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=16")
+	after := r.usage(task)
+	r.Greater(after.cpu, before.cpu)
+	if node.HasControllers() {
+		r.GreaterOrEqual(after.memory, uint64(16<<20))
+		r.EqualValues(2, after.pids)
+	}
+}
+
+func TestUpdateChangesOnlyTheLimitsItNames(t *testing.T) {
+	r := shared(t)
+	node.NeedControllers(t)
+	task := r.run(shell(idle, oci.WithMemoryLimit(64<<20), oci.WithPidsLimit(100)))
+	update := func(resources specs.LinuxResources) usage {
+		r.NoError(task.Update(r.ctx, containerd.WithResources(&resources)))
+		return r.usage(task)
+	}
+	got := update(specs.LinuxResources{Memory: &specs.LinuxMemory{Limit: new(int64(128 << 20))}})
+	r.Equal([]uint64{128 << 20, 100}, []uint64{got.memoryLimit, got.pidsLimit})
+	got = update(specs.LinuxResources{Pids: &specs.LinuxPids{Limit: new(int64(200))}})
+	r.Equal([]uint64{128 << 20, 200}, []uint64{got.memoryLimit, got.pidsLimit})
+	r.Equal("ok\n", r.exec(task, "echo >/dev/null && echo ok"), "execs and devices outlive an update")
+}
+
+func TestCallsInTheWrongStateAreRefused(t *testing.T) {
+	r := shared(t)
+	task := r.run(shell(idle))
+	spec := &specs.Process{Args: []string{"true"}, Cwd: "/", Env: []string{"PATH=/bin"}}
+	_, err := task.Exec(r.ctx, "taken", spec, cio.NullIO)
+	r.NoError(err)
+	_, err = task.Exec(r.ctx, "taken", &specs.Process{Args: []string{"false"}, Cwd: "/"}, cio.NullIO)
+	r.ErrorIs(err, errdefs.ErrAlreadyExists)
+	_, err = task.LoadProcess(r.ctx, "unknown", nil)
+	r.ErrorIs(err, errdefs.ErrNotFound)
+	r.ErrorIs(r.call(task, "Delete", &taskapi.DeleteRequest{ID: task.ID()}, new(taskapi.DeleteResponse)), errdefs.ErrFailedPrecondition)
+	r.Equal(containerd.Running, r.status(task))
+
+	r.NoError(task.Kill(r.ctx, syscall.SIGKILL))
+	r.wait(task)
+	_, err = task.Exec(r.ctx, "late", spec, cio.NullIO)
+	r.ErrorIs(err, errdefs.ErrFailedPrecondition)
+	r.ErrorIs(task.Pause(r.ctx), errdefs.ErrFailedPrecondition)
+}
+
+func TestARepeatedCallGetsTheSameAnswer(t *testing.T) {
+	r := shared(t)
+	task := r.create(shell(idle))
+	shim := r.dial(task)
+	twice := func(method string, request, response proto.Message) {
+		again := proto.Clone(response)
+		r.NoError(shim.Call(r.ctx, method, request, response), method)
+		r.NoError(shim.Call(r.ctx, method, request, again), "second "+method)
+		r.True(proto.Equal(response, again), "%s answered %v, then %v", method, response, again)
+	}
+	spec, err := typeurl.MarshalAnyToProto(&specs.Process{Args: []string{"/bin/sh", "-c", "echo once >>/runs"}, Cwd: "/"})
+	r.NoError(err)
+	id := task.ID()
+	twice("Start", &taskapi.StartRequest{ID: id}, new(taskapi.StartResponse))
+	twice("Exec", &taskapi.ExecProcessRequest{ID: id, ExecID: "exec", Spec: spec}, new(emptypb.Empty))
+	twice("Start", &taskapi.StartRequest{ID: id, ExecID: "exec"}, new(taskapi.StartResponse))
+	twice("Wait", &taskapi.WaitRequest{ID: id, ExecID: "exec"}, new(taskapi.WaitResponse))
+	twice("Delete", &taskapi.DeleteRequest{ID: id, ExecID: "exec"}, new(taskapi.DeleteResponse))
+	r.Equal("once\n", r.exec(task, "cat /runs"))
+	twice("Pause", &taskapi.PauseRequest{ID: id}, new(emptypb.Empty))
+	twice("Resume", &taskapi.ResumeRequest{ID: id}, new(emptypb.Empty))
+	twice("Kill", &taskapi.KillRequest{ID: id, Signal: uint32(syscall.SIGKILL)}, new(emptypb.Empty))
+	twice("Wait", &taskapi.WaitRequest{ID: id}, new(taskapi.WaitResponse))
+	twice("Delete", &taskapi.DeleteRequest{ID: id}, new(taskapi.DeleteResponse))
+
+	deleted, err := r.Client.TaskService().Delete(r.ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+	r.NoError(err)
+	r.EqualValues(killed, deleted.GetExitStatus())
+}
+
+func TestShutdownLeavesAServerThatHasTasks(t *testing.T) {
+	r := shared(t)
+	task := r.run(shell(idle))
+	server := r.server(task)
+	r.NoError(r.call(task, "Shutdown", &taskapi.ShutdownRequest{ID: task.ID()}, new(emptypb.Empty)))
+	r.Equal("ok\n", r.exec(task, "echo ok"))
+
+	var connected taskapi.ConnectResponse
+	r.NoError(r.call(task, "Connect", &taskapi.ConnectRequest{ID: task.ID()}, &connected))
+	r.Equal([]uint32{uint32(server), task.Pid()}, []uint32{connected.GetShimPid(), connected.GetTaskPid()})
+}
+
+func TestOneIDInTwoNamespacesIsTwoTasks(t *testing.T) {
+	r := shared(t)
+	spec := shell(idle)
+	spec.ID = node.NewID("twin")
+	first := r.run(spec)
+
+	other := *r
+	other.ctx = namespaces.WithNamespace(r.ctx, "other")
+	second := other.run(spec)
+	r.NotEqual(first.Pid(), second.Pid())
+	r.NoError(second.Remove(other.ctx))
+	r.Equal("ok\n", r.exec(first, "echo ok"))
+}
+
+// dial connects straight to a task's shim, for what containerd's client would not send.
+func (r *rig) dial(task *node.Task) *node.Shim {
+	r.t.Helper()
+	shim, err := r.DialShim(r.ctx, node.Namespace, task.ID())
+	r.NoError(err)
+	r.afterwards(func(context.Context) error { return shim.Close() })
+	return shim
+}
+
+func (r *rig) call(task *node.Task, method string, request, response proto.Message) error {
+	r.t.Helper()
+	return errgrpc.ToNative(r.dial(task).Call(r.ctx, method, request, response))
+}
+
+// server returns the pid that Connect reports.
+func (r *rig) server(task *node.Task) int {
+	r.t.Helper()
+	pid, err := r.ServerPid(r.patient(), node.Namespace, task.ID())
+	r.NoError(err)
+	return pid
+}

@@ -1,0 +1,146 @@
+package e2e
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/containerd/errdefs"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"containerd-shim-lifecycle-v2/test/node"
+)
+
+func TestAnIdleShimLeavesAndRemovesItsSocket(t *testing.T) {
+	alone(t, node.Config{}, func(r *rig) {
+		r.NoError(r.run(shell(idle)).Remove(r.ctx))
+		r.within(3*time.Second, "leaving", func() { r.NoError(r.CheckClean(r.ctx)) })
+	})
+}
+
+func TestALeavingShimNeverFailsANewStart(t *testing.T) {
+	alone(t, node.Config{}, func(r *rig) {
+		container := r.reusedContainer("exit 42")
+		cycle := func() {
+			task, err := container.NewTask(r.ctx, cio.NullIO)
+			r.NoError(err)
+			r.NoError(task.Start(r.ctx))
+			r.deleteWithCode(task, 42)
+		}
+		cycle()
+		start := time.Now()
+		r.NoError(r.CheckClean(r.ctx))
+		linger := time.Since(start)
+
+		// The starts fall around the moment of leaving.
+		rounds := node.Size(4, 120)
+		cycle()
+		for i := range rounds {
+			time.Sleep(linger - 60*time.Millisecond*time.Duration(i)/time.Duration(rounds))
+			cycle()
+		}
+	})
+}
+
+func TestOnlyTheOwnerReachesTheSocketOrReadsTheJournal(t *testing.T) {
+	r := shared(t)
+	skipOnStock(t)
+	bundle := r.Bundle(node.Namespace, r.run(shell(idle)).ID())
+	var bootstrap struct {
+		Address string `json:"address"`
+	}
+	if json.Unmarshal([]byte(file(bundle+"/bootstrap.json")()), &bootstrap) != nil {
+		bootstrap.Address = r.read(bundle + "/address")
+	}
+	for _, path := range []string{strings.TrimPrefix(bootstrap.Address, "unix://"), bundle + "/lifecycle.journal"} {
+		var stat syscall.Stat_t
+		r.NoError(syscall.Stat(path, &stat))
+		r.Zero(stat.Uid, path)
+		r.Zero(stat.Mode&0o077, "%s has mode %o", path, stat.Mode)
+	}
+}
+
+func TestNoDescriptorOfAnotherTaskReachesAChild(t *testing.T) {
+	alone(t, node.Config{}, func(r *rig) {
+		neighbour, _ := r.terminalTask()
+		// Each child lists its descriptors through a process of its own, so that the shell adds none.
+		const list = "ls /proc/$$/fd; true"
+		check := func() {
+			dir := r.dir()
+			hooks := specs.Hooks{CreateRuntime: hook("exec >" + dir + "/hook; " + list)}
+			task := r.runReady(shell(list+"; echo ready; "+idle, withHooks(hooks)))
+			r.Equal("0\n1\n2\nready\n", task.Stdout.String(), "a task")
+			r.Equal("0\n1\n2\n", r.exec(neighbour, list), "an exec")
+			r.Equal("0\n1\n2\n", r.read(dir+"/hook"), "a hook")
+
+			logger := r.logger("binary", fmt.Sprintf("exec sh -c 'exec >%s/logger; %s'", dir, list))
+			r.complete(node.TaskSpec{Args: []string{"true"}, IO: cio.LogURI(logger)})
+			r.Equal("0\n1\n2\n3\n4\n5\n", r.read(dir+"/logger"), "a logger")
+		}
+		check()
+		skipOnStock(r.t)
+		for _, victim := range []role{server, keeper} {
+			r.kill(victim, neighbour)
+			check()
+		}
+	})
+}
+
+func TestANodeFullOfPodsIsHeldByOneServer(t *testing.T) {
+	needNodeServer(t)
+	alone(t, node.Config{}, func(r *rig) {
+		containers := r.runPods(node.Size(12, 1100), 4)
+		id := containers[0].ID
+		before, err := pair(r.ctx, r.Node, node.PodNamespace, id)
+		r.NoError(err)
+		held := r.footprint(before[server])
+		r.t.Logf("%d pods: %+v", len(containers), held)
+		r.Less(held.threads, 64, "threads must not grow with pods")
+		r.Len(r.Shims(), 2)
+
+		for _, victim := range []role{server, keeper} {
+			start := time.Now()
+			r.NoError(strike(r.ctx, r.Node, node.PodNamespace, id, victim, syscall.SIGKILL))
+			r.t.Logf("back %v after the %s's death", time.Since(start).Round(time.Millisecond), victim)
+		}
+		r.NoError(r.RestartContainerd(r.ctx))
+		r.repeat(len(containers), 4, func(i int) error {
+			_, err := containers[i].Exec(r.ctx, 0, "true")
+			return errors.Join(err, containers[i].Pod.Remove(r.ctx))
+		})
+	})
+}
+
+func TestPastItsDescriptorLimitAServerRefusesClearlyAndServesOn(t *testing.T) {
+	needNodeServer(t)
+	limited := node.HandlerUnderTest("")
+	limited.Path = "limited"
+	alone(t, node.Config{Handlers: map[string]node.Handler{"limited": limited}}, func(r *rig) {
+		r.installWrapper(limited.Path, "ulimit -n 400")
+		spec := on("limited", idle)
+		spec.Spec = []oci.SpecOpts{withoutRlimits}
+		running := []*node.Task{r.run(spec)}
+		before := r.pair(running[0])
+		for {
+			task, err := r.RunTask(r.patient(), spec)
+			if err != nil {
+				r.t.Logf("after %d tasks: %v", len(running), err)
+				r.ErrorIs(err, errdefs.ErrResourceExhausted)
+				break
+			}
+			running = append(running, task)
+		}
+		r.Equal(before, r.pair(running[0]))
+		for _, task := range running {
+			r.NoError(task.Kill(r.ctx, syscall.SIGKILL))
+			r.deleteWithCode(task, killed)
+		}
+		r.run(spec)
+	})
+}
