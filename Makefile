@@ -1,7 +1,16 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
-.PHONY: all clean
-all:
+SHIM := containerd-shim-lifecycle-v2
+LDFLAGS := -s -w -X main.version=$(VERSION)
+# The binary is executed for every container and exec, so what it links is paid for each time:
+# no_grpc leaves out containerd's gRPC stubs, and a static binary needs no loader.
+TAGS := seccomp,no_grpc,netgo,osusergo
+
+.PHONY: all clean bin/$(SHIM)
+all: bin/$(SHIM)
+
+bin/$(SHIM):
+	CGO_ENABLED=1 go build -trimpath -tags $(TAGS) -ldflags '$(LDFLAGS) -extldflags -static' -o $@ ./cmd/$(SHIM)
 
 clean:
 	rm -rf bin dist

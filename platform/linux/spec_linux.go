@@ -1,0 +1,157 @@
+package linux
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/containerd/errdefs"
+	"github.com/moby/sys/userns"
+	"github.com/opencontainers/cgroups/systemd"
+	"github.com/opencontainers/runc/libcontainer"
+	"github.com/opencontainers/runc/libcontainer/configs"
+	"github.com/opencontainers/runc/libcontainer/specconv"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/opencontainers/selinux/go-selinux"
+	"golang.org/x/sys/unix"
+)
+
+// configure converts the OCI spec. It runs in the bundle.
+func (c *container) configure() (*configs.Config, *libcontainer.Process, error) {
+	text, err := os.ReadFile("config.json")
+	if err != nil {
+		return nil, nil, invalid(err)
+	}
+	var spec specs.Spec
+	if err := json.Unmarshal(text, &spec); err != nil {
+		return nil, nil, invalid(fmt.Errorf("config.json: %w", err))
+	}
+	if spec.Linux == nil {
+		return nil, nil, invalid(errors.New("the spec has no linux section"))
+	}
+	if spec.Linux.Seccomp != nil {
+		if err := Check(); err != nil {
+			return nil, nil, fmt.Errorf("%w: %w", err, errdefs.ErrFailedPrecondition)
+		}
+	}
+	child, err := c.convert(spec.Process)
+	if err != nil {
+		return nil, nil, err
+	}
+	child.Init = true
+	useSystemd := c.spec.Options.SystemdCgroup || namesSystemdUnit(spec.Linux.CgroupsPath) && systemd.IsRunningSystemd()
+	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{
+		Spec: &spec, CgroupName: c.spec.ID, UseSystemdCgroup: useSystemd,
+		NoPivotRoot: c.spec.Options.NoPivotRoot, NoNewKeyring: c.spec.Options.NoNewKeyring,
+		RootlessEUID: os.Geteuid() != 0, RootlessCgroups: lacksCgroupRights(useSystemd),
+	})
+	if err != nil {
+		return nil, nil, invalid(err)
+	}
+	// specconv names the bundle by its real path, and containerd may use a link.
+	config.Labels = append(slices.DeleteFunc(config.Labels, func(label string) bool {
+		return strings.HasPrefix(label, "bundle=")
+	}), "bundle="+c.spec.Bundle)
+	return config, child, nil
+}
+
+// namesSystemdUnit recognises slice:prefix:name. Docker and ctr pass SystemdCgroup
+// only to a runtime that they know as runc.
+func namesSystemdUnit(path string) bool {
+	parts := strings.Split(path, ":")
+	return len(parts) == 3 && !strings.Contains(path, "/") && (parts[0] == "" || strings.HasSuffix(parts[0], ".slice"))
+}
+
+// lacksCgroupRights reports whether cgroups may be out of reach, as under a
+// rootless containerd, unless the system's own systemd makes them.
+func lacksCgroupRights(useSystemd bool) bool {
+	switch {
+	case os.Geteuid() != 0:
+		return true
+	case !userns.RunningInUserNS():
+		return false
+	case !useSystemd:
+		return true
+	}
+	owner, err := systemd.DetectUID()
+	return err == nil && owner != 0
+}
+
+var rlimits = map[string]int{
+	"RLIMIT_AS": unix.RLIMIT_AS, "RLIMIT_CORE": unix.RLIMIT_CORE, "RLIMIT_CPU": unix.RLIMIT_CPU,
+	"RLIMIT_DATA": unix.RLIMIT_DATA, "RLIMIT_FSIZE": unix.RLIMIT_FSIZE, "RLIMIT_LOCKS": unix.RLIMIT_LOCKS,
+	"RLIMIT_MEMLOCK": unix.RLIMIT_MEMLOCK, "RLIMIT_MSGQUEUE": unix.RLIMIT_MSGQUEUE, "RLIMIT_NICE": unix.RLIMIT_NICE,
+	"RLIMIT_NOFILE": unix.RLIMIT_NOFILE, "RLIMIT_NPROC": unix.RLIMIT_NPROC, "RLIMIT_RSS": unix.RLIMIT_RSS,
+	"RLIMIT_RTPRIO": unix.RLIMIT_RTPRIO, "RLIMIT_RTTIME": unix.RLIMIT_RTTIME,
+	"RLIMIT_SIGPENDING": unix.RLIMIT_SIGPENDING, "RLIMIT_STACK": unix.RLIMIT_STACK,
+}
+
+// convert checks an OCI process and makes libcontainer's of it.
+func (p *process) convert(spec *specs.Process) (*libcontainer.Process, error) {
+	switch {
+	case spec == nil:
+		return nil, invalid(errors.New("the spec has no process"))
+	case len(spec.Args) == 0:
+		return nil, invalid(errors.New("the process has no args"))
+	case !filepath.IsAbs(spec.Cwd):
+		return nil, invalid(fmt.Errorf("the process's cwd %q is not an absolute path", spec.Cwd))
+	case spec.SelinuxLabel != "" && !selinux.GetEnabled():
+		return nil, invalid(errors.New("the process has an SELinux label, and SELinux is disabled"))
+	case spec.Terminal != p.spec.Stdio.Terminal:
+		return nil, invalid(fmt.Errorf("terminal is %t in the spec and %t in the stdio", spec.Terminal, p.spec.Stdio.Terminal))
+	}
+	child := &libcontainer.Process{
+		Args: spec.Args, Env: spec.Env, Cwd: spec.Cwd,
+		UID: int(spec.User.UID), GID: int(spec.User.GID),
+		Label: spec.SelinuxLabel, AppArmorProfile: spec.ApparmorProfile, NoNewPrivileges: &spec.NoNewPrivileges,
+		Scheduler: spec.Scheduler, IOPriority: spec.IOPriority,
+	}
+	for _, gid := range spec.User.AdditionalGids {
+		child.AdditionalGroups = append(child.AdditionalGroups, int(gid))
+	}
+	if size := spec.ConsoleSize; size != nil {
+		child.ConsoleWidth, child.ConsoleHeight = uint16(size.Width), uint16(size.Height)
+	}
+	if c := spec.Capabilities; c != nil {
+		child.Capabilities = &configs.Capabilities{
+			Bounding: c.Bounding, Effective: c.Effective, Inheritable: c.Inheritable, Permitted: c.Permitted, Ambient: c.Ambient,
+		}
+	}
+	for _, limit := range spec.Rlimits {
+		resource, ok := rlimits[limit.Type]
+		if !ok {
+			return nil, invalid(fmt.Errorf("there is no rlimit %q", limit.Type))
+		}
+		child.Rlimits = append(child.Rlimits, configs.Rlimit{Type: resource, Soft: limit.Soft, Hard: limit.Hard})
+	}
+	for resource, limit := range p.limits {
+		if !slices.ContainsFunc(child.Rlimits, func(r configs.Rlimit) bool { return r.Type == resource }) {
+			child.Rlimits = append(child.Rlimits, configs.Rlimit{Type: resource, Soft: limit.Cur, Hard: limit.Max})
+		}
+	}
+	var err error
+	if child.CPUAffinity, err = configs.ConvertCPUAffinity(spec.ExecCPUAffinity); err != nil {
+		return nil, invalid(err)
+	}
+	return child, nil
+}
+
+func invalid(err error) error { return fmt.Errorf("%w: %w", err, errdefs.ErrInvalidArgument) }
+
+// classify gives a failure of libcontainer its kind. It is never NotFound, which
+// to containerd means that the task is gone.
+func classify(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case slices.ContainsFunc([]error{unix.ENOSPC, unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.EAGAIN}, func(e error) bool { return errors.Is(err, e) }):
+		return fmt.Errorf("%w: %w", err, errdefs.ErrResourceExhausted)
+	case strings.Contains(err.Error(), " hook #"): // an error from inside init arrives as text alone
+		return fmt.Errorf("%w: %w", err, errdefs.ErrFailedPrecondition)
+	}
+	return invalid(err)
+}

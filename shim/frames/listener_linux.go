@@ -1,0 +1,222 @@
+// Package frames keeps ttrpc connections whole across a server's death.
+// containerd never reconnects, so each byte that a server takes from a socket,
+// or has yet to give it, lies in a ledger that the next server maps again. That
+// server finishes a half-sent response and repeats the unanswered requests.
+package frames
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+
+	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
+
+	"containerd-shim-lifecycle-v2/shim/keeper"
+)
+
+const (
+	roleLedgers  = "ledgers"
+	roleAccepted = "accepted" // nothing is read yet, and its ledger may be another's
+	roleConn     = "conn"
+)
+
+// Listener is a net.Listener for a ttrpc server.
+type Listener struct {
+	kept    *keeper.Descriptors
+	socket  syscall.RawConn
+	addr    *net.UnixAddr
+	ledgers int // one sparse memory file, with a place for each descriptor number
+	trials  trials
+
+	mu        sync.Mutex
+	inherited []*conn
+	conns     int
+	accepts   uint64
+}
+
+// Listen takes up the socket and the connections of an earlier server. If that
+// one crashed, its unanswered requests are under suspicion.
+func Listen(kept *keeper.Descriptors, socket int, crashed bool) (*Listener, error) {
+	l := &Listener{kept: kept, addr: &net.UnixAddr{Net: "unix", Name: nameOf(socket)}}
+	l.trials.turn = make(chan struct{}, 1)
+	err := unix.SetNonblock(socket, true)
+	if err == nil {
+		l.socket, err = os.NewFile(uintptr(socket), l.addr.Name).SyscallConn()
+	}
+	if err == nil {
+		err = l.openLedgers()
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Only an accepted connection has the listener's name.
+	unnamed := kept.ClaimStrays(func(fd int) bool { return nameOf(fd) == l.addr.Name })
+	for _, fd := range append(unnamed, kept.ClaimAll(roleAccepted, 0)...) {
+		l.inherit(l.welcome(fd))
+	}
+	for _, fd := range kept.ClaimAll(roleConn, 0) {
+		c, err := l.open(fd)
+		if err != nil {
+			return nil, err
+		}
+		c.resume(crashed)
+		l.inherit(c, nil)
+	}
+	l.trials.begin()
+	return l, nil
+}
+
+func nameOf(socket int) string {
+	name, _ := unix.Getsockname(socket)
+	if address, ok := name.(*unix.SockaddrUnix); ok {
+		return address.Name
+	}
+	return ""
+}
+
+func (l *Listener) openLedgers() (err error) {
+	var ok bool
+	if l.ledgers, ok = l.kept.Claim(roleLedgers, 0); ok {
+		return nil
+	}
+	if l.ledgers, err = unix.MemfdCreate("lifecycle-frames", unix.MFD_CLOEXEC); err != nil {
+		return os.NewSyscallError("memfd_create", err)
+	}
+	if err := errors.Join(unix.Fchmod(l.ledgers, 0o600), unix.Ftruncate(l.ledgers, keeper.MaxFDs*ledgerSize)); err != nil {
+		return err
+	}
+	l.kept.Hold(l.ledgers, roleLedgers, 0)
+	return nil
+}
+
+func (l *Listener) inherit(c *conn, err error) {
+	if err != nil {
+		log.L.WithError(err).Warn("refused a connection")
+		return
+	}
+	l.inherited = append(l.inherited, c)
+	l.conns++
+}
+
+func (c *conn) resume(crashed bool) {
+	for stream, err := c.ledger.next(); stream != 0 && err == nil; stream, err = c.ledger.next() {
+		c.replay = append(c.replay, stream)
+	}
+	c.ledger.settle()
+	for stream := range c.ledger.open {
+		c.listener.trials.charge(c.ledger.request(stream), crashed)
+	}
+	if c.ledger.sending != 0 {
+		go func() { _ = c.respond(nil) }() // a failure shows at the next read
+	}
+}
+
+// Accept implements net.Listener.
+func (l *Listener) Accept() (net.Conn, error) {
+	for {
+		var c *conn
+		var failed, refused error
+		if err := l.socket.Read(func(socket uintptr) bool {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			if len(l.inherited) > 0 {
+				c, l.inherited[0], l.inherited = l.inherited[0], nil, l.inherited[1:]
+				return true
+			}
+			var fd int
+			fd, failed = l.kept.Open(roleAccepted, 0, func() (int, error) {
+				fd, _, err := unix.Accept4(int(socket), unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
+				return fd, err
+			})
+			if failed == nil {
+				if c, refused = l.welcome(fd); refused == nil {
+					l.conns++
+					l.accepts++
+				}
+			}
+			return !errors.Is(failed, unix.EAGAIN)
+		}); err != nil {
+			return nil, err
+		}
+		switch {
+		case c != nil:
+			return c, nil
+		case refused != nil:
+			log.L.WithError(refused).Warn("refused a connection")
+		default:
+			return nil, temporary{failed}
+		}
+	}
+}
+
+// temporary makes ttrpc wait and accept again, where it would stop serving.
+type temporary struct{ error } //nolint:errname // a wrapper that ttrpc tests for
+
+func (temporary) Temporary() bool { return true }
+
+// welcome checks a new peer and gives it an empty ledger, or closes it.
+func (l *Listener) welcome(fd int) (c *conn, err error) {
+	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err == nil && int(peer.Uid) != os.Geteuid() {
+		err = fmt.Errorf("user %d does not own this shim", peer.Uid)
+	}
+	if err == nil {
+		err = l.erase(fd)
+	}
+	if err == nil {
+		l.kept.Hold(fd, roleConn, 0)
+		c, err = l.open(fd)
+	}
+	if err != nil {
+		l.kept.Close(fd)
+	}
+	return c, err
+}
+
+func (l *Listener) erase(fd int) error {
+	return unix.Fallocate(l.ledgers, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(fd)*ledgerSize, ledgerSize)
+}
+
+func (l *Listener) open(fd int) (*conn, error) {
+	memory, err := unix.Mmap(l.ledgers, int64(fd)*ledgerSize, ledgerSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, os.NewSyscallError("mmap", err)
+	}
+	// Where tmpfs uses huge pages, three small pages would otherwise take 6 MiB.
+	_ = unix.Madvise(memory, unix.MADV_NOHUGEPAGE)
+	c := &conn{File: os.NewFile(uintptr(fd), "ttrpc"), fd: fd, listener: l, ledger: newLedger(memory), answered: map[uint32]func(){}}
+	c.changed.L = &c.mu
+	c.raw, err = c.SyscallConn()
+	return c, err
+}
+
+func (l *Listener) closed(fd int, memory []byte) {
+	_ = unix.Munmap(memory)
+	// Should this server die now, the next must not read on from mid-frame.
+	_ = unix.Shutdown(fd, unix.SHUT_RDWR)
+	l.kept.Forget(fd)
+	_ = l.erase(fd)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.conns--
+}
+
+// IfUnused runs f, with no connection being accepted meanwhile, if none is open.
+// It gives f the number accepted so far.
+func (l *Listener) IfUnused(f func(accepts uint64)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.conns == 0 {
+		f(l.accepts)
+	}
+}
+
+// Addr implements net.Listener.
+func (l *Listener) Addr() net.Addr { return l.addr }
+
+// Close leaves the socket open, for it is the next server's too.
+func (l *Listener) Close() error { return nil }

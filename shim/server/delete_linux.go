@@ -1,0 +1,87 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"containerd-shim-lifecycle-v2/shim/bootstrap"
+	"containerd-shim-lifecycle-v2/shim/keeper"
+	"containerd-shim-lifecycle-v2/task"
+	"containerd-shim-lifecycle-v2/task/journal"
+)
+
+// containerd kills the delete command after five seconds.
+const deleteWithin = 4500 * time.Millisecond
+
+// Delete is the delete command. It follows every Delete call too, and then only
+// reads the record. Otherwise it ends the task, through its server if that lives.
+func Delete(c bootstrap.Command, system System) (task.State, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), deleteWithin)
+	defer cancel()
+	file, err := os.OpenFile(filepath.Join(c.Bundle, journal.Name), os.O_RDWR, 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		removeDeadSocket(c.Bundle)
+		return task.State{Exit: task.Exit{Code: task.UnknownCode, At: time.Now()}}, nil
+	}
+	if err != nil {
+		return task.State{}, err
+	}
+	defer file.Close()
+	for unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
+		// A read that meets the server's write fails, and the next does not.
+		if record, readErr := journal.Read(c.Bundle); readErr == nil && record.Deleted() {
+			return record.State, nil
+		}
+		if ctx.Err() != nil {
+			return task.State{}, errors.Join(fmt.Errorf("the server has not removed the task: %w", ctx.Err()), err)
+		}
+		if err = askServer(ctx, c); err != nil {
+			time.Sleep(10 * time.Millisecond) // it may be dying, and then the lock comes free
+		}
+	}
+	removeDeadSocket(c.Bundle)
+	return reclaim(ctx, file, system)
+}
+
+func askServer(ctx context.Context, c bootstrap.Command) error {
+	path, err := socketOf(c.Bundle)
+	if err != nil {
+		return err
+	}
+	conn, err := net.Dial("unix", path)
+	if err != nil {
+		return err
+	}
+	return call(ctx, conn, methodReclaim, c.Key, c.Debug)
+}
+
+// reclaim is a server for one task and one call. containerd sends the events.
+func reclaim(ctx context.Context, file *os.File, system System) (task.State, error) {
+	kept := keeper.Unkept()
+	files := journal.Journal{Holder: newJournalFiles(kept)}
+	saved, err := files.Load(file)
+	if err != nil {
+		return task.State{}, err
+	}
+	tasks := task.NewTable(task.Config{
+		Platform: system.Platform(kept, nil), Journal: files, Publish: func(task.Event) {}, Bounds: task.DefaultBounds,
+	})
+	saved.Record.Removing = true // so that nothing is started
+	tasks.Load([]task.Saved{saved})
+	tasks.Resume(false)
+	record, err := tasks.Tasks()[0].Reclaim(ctx)
+	if record.Phase == task.Exited && err != nil {
+		// With an error, containerd would put 255 in the place of the known code.
+		fmt.Fprintln(os.Stderr, "the clean-up did not finish:", err)
+		err = nil
+	}
+	return record.State, err
+}

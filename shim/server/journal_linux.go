@@ -1,0 +1,62 @@
+package server
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
+
+	"containerd-shim-lifecycle-v2/shim/keeper"
+	"containerd-shim-lifecycle-v2/task"
+	"containerd-shim-lifecycle-v2/task/journal"
+)
+
+const roleJournal = "journal"
+
+// journalFiles keeps the journal open across deaths, and locked: a lock that is
+// free tells the delete command that keeper and server are both gone.
+type journalFiles struct {
+	kept  *keeper.Descriptors
+	limit int
+}
+
+func newJournalFiles(kept *keeper.Descriptors) journalFiles {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
+	// The rest is for unnamed descriptors, and for what runs already to go on.
+	return journalFiles{kept, int(min(limit.Cur, keeper.MaxFDs)) * 3 / 4}
+}
+
+// Hold is where a new task or exec meets the limit on descriptors.
+func (j journalFiles) Hold(file *os.File) error {
+	if held := j.kept.Held(); held >= j.limit {
+		return fmt.Errorf("the shim holds its limit of %d descriptors, three quarters of containerd's LimitNOFILE: %w",
+			j.limit, errdefs.ErrResourceExhausted)
+	}
+	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return os.NewSyscallError("flock", err)
+	}
+	j.kept.Hold(int(file.Fd()), roleJournal, 0)
+	return nil
+}
+
+func (j journalFiles) Release(file *os.File) {
+	j.kept.Forget(int(file.Fd()))
+	_ = file.Close()
+}
+
+func (j journalFiles) inherit() (saved []task.Saved) {
+	for _, fd := range j.kept.ClaimAll(roleJournal, 0) {
+		file := os.NewFile(uintptr(fd), journal.Name)
+		record, err := journal.Journal{Holder: j}.Load(file)
+		if err != nil {
+			log.L.WithError(err).Error("a task is lost")
+			j.Release(file)
+			continue
+		}
+		saved = append(saved, record)
+	}
+	return saved
+}

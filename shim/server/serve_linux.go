@@ -1,0 +1,112 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
+
+	"containerd-shim-lifecycle-v2/shim/events"
+	"containerd-shim-lifecycle-v2/shim/frames"
+	"containerd-shim-lifecycle-v2/shim/keeper"
+	"containerd-shim-lifecycle-v2/task"
+	"containerd-shim-lifecycle-v2/task/journal"
+)
+
+// NewPlatform makes the platform, given where to keep descriptors and the limits
+// that workloads inherit.
+type NewPlatform func(*keeper.Descriptors, map[int]unix.Rlimit) Platform
+
+// Platform is a task.Platform that can finish what an earlier server began.
+type Platform interface {
+	task.Platform
+	// AdoptRest takes up what belongs to no record, once all are loaded.
+	AdoptRest()
+}
+
+// An empty node server waits for the next task, since a warm one starts it sooner.
+const nodeLinger = 1500 * time.Millisecond
+
+// Serve is the server, whether the first or one that follows a death.
+func Serve(args []string, system System) error {
+	var s settings
+	if err := s.flags().Parse(args); err != nil {
+		return err
+	}
+	k, err := keeper.Attach()
+	if err != nil {
+		return err
+	}
+	logToContainerd(s)
+	if words := k.LastWords(); words != "" {
+		log.L.WithField("stderr", words).Warn("the server failed and was restarted")
+	} else if k.Restarts() > 0 {
+		log.L.WithField("restarts", k.Restarts()).Debug("the server was restarted")
+	}
+
+	kept := &k.Descriptors
+	platform := system.Platform(kept, k.InheritedLimits())
+	publisher := &events.Publisher{Dial: func() (net.Conn, error) { return net.Dial("unix", strings.TrimPrefix(s.Events, "unix://")) }}
+	files := newJournalFiles(kept)
+	tasks := task.NewTable(task.Config{
+		Platform: platform, Journal: journal.Journal{Holder: files}, Publish: publisher.Publish, Bounds: task.DefaultBounds,
+	})
+	listener, err := frames.Listen(kept, keeper.ListenerFD, k.Faults() > 0)
+	if err != nil {
+		return err
+	}
+	tasks.Load(files.inherit())
+	platform.AdoptRest()
+	kept.CloseUnclaimed()
+	tasks.Resume(k.Faults() < 2)
+
+	u := &upgrader{keeper: k, tasks: tasks, sealed: s.Pod == "", running: cmp.Or(k.Binary(), s.Binary)}
+	api, control, err := newAPI(os.Args[0], tasks, u.upgrade)
+	if err != nil {
+		return err
+	}
+	go live(k, listener, s, func() bool {
+		// The one descriptor that an empty server holds is that of the ledgers.
+		return tasks.Sweep() == 0 && kept.Held() <= 1 && !control.expecting(s.hasBundle)
+	})
+	return api.Serve(context.Background(), listener)
+}
+
+func (s *settings) hasBundle(key task.Key) bool {
+	_, err := os.Stat(filepath.Join(s.Bundles, key.Namespace, key.ID))
+	return err == nil
+}
+
+// live beats for as long as empty, which takes the server's locks, returns. It
+// ends the server when that has been empty for long enough.
+func live(k *keeper.Keeper, listener *frames.Listener, s settings, empty func() bool) {
+	// A start command that an earlier server answered may be on its way.
+	leaveAt, linger := time.Now().Add(nodeLinger), nodeLinger
+	if s.Pod != "" {
+		linger = 0
+	}
+	var seen uint64
+	for range time.Tick(keeper.Tick) {
+		stay := time.Now().Add(linger)
+		if empty() {
+			listener.IfUnused(func(accepts uint64) {
+				// With no connection since the last tick, empty still holds.
+				if accepts == seen {
+					stay = leaveAt
+					if time.Now().After(leaveAt) {
+						k.Leave(func() { _ = os.Remove(listener.Addr().String()) })
+					}
+				}
+				seen = accepts
+			})
+		}
+		leaveAt = stay
+		k.Beat()
+	}
+}

@@ -1,0 +1,84 @@
+package server
+
+import (
+	"errors"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+
+	containerd "github.com/containerd/containerd/v2/pkg/shim"
+	"golang.org/x/sys/unix"
+
+	"containerd-shim-lifecycle-v2/shim/bootstrap"
+)
+
+// bind connects to the socket at path. If nobody listens there, it first makes
+// the socket, and returns that too.
+func bind(path string) (listener *os.File, conn net.Conn, err error) {
+	unlock, err := lockSockets(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer unlock()
+	if conn, err = dialOrRemove(path); conn != nil || err != nil {
+		return nil, conn, err
+	}
+	socket, err := containerd.NewSocket("unix://" + path)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer socket.Close()
+	if conn, err = net.Dial("unix", path); err != nil {
+		return nil, nil, err
+	}
+	listener, err = socket.File()
+	socket.SetUnlinkOnClose(err != nil)
+	return listener, conn, err
+}
+
+// removeDeadSocket clears up after a server that had no chance to.
+func removeDeadSocket(bundle string) {
+	path, err := socketOf(bundle)
+	if err != nil {
+		return
+	}
+	if unlock, err := lockSockets(path); err == nil {
+		defer unlock()
+		if conn, _ := dialOrRemove(path); conn != nil {
+			_ = conn.Close()
+		}
+	}
+}
+
+func socketOf(bundle string) (string, error) {
+	address, err := bootstrap.ServerOf(bundle)
+	return strings.TrimPrefix(address, "unix://"), err
+}
+
+// lockSockets keeps one command from removing the socket that another has just made.
+func lockSockets(path string) (unlock func(), err error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return nil, err
+	}
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
+		return nil, errors.Join(os.NewSyscallError("flock", err), dir.Close())
+	}
+	return func() { _ = dir.Close() }, nil
+}
+
+// dialOrRemove returns neither a connection nor an error if no socket is left.
+func dialOrRemove(path string) (net.Conn, error) {
+	conn, err := net.Dial("unix", path)
+	if errors.Is(err, unix.ECONNREFUSED) {
+		err = os.Remove(path)
+	}
+	if errors.Is(err, unix.ENOENT) {
+		err = nil
+	}
+	return conn, err
+}

@@ -1,0 +1,61 @@
+// Package shim is containerd's side of the shim: it picks the role that the
+// binary was run for.
+package shim
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"runtime"
+
+	"containerd-shim-lifecycle-v2/shim/bootstrap"
+	"containerd-shim-lifecycle-v2/shim/server"
+	"containerd-shim-lifecycle-v2/shim/service"
+)
+
+// Main runs the command line and returns the exit code.
+func Main(system server.System) int {
+	err := run(system)
+	if err == nil || errors.Is(err, flag.ErrHelp) {
+		return 0
+	}
+	fmt.Fprintf(os.Stderr, "%s: %v\n", bootstrap.RuntimeName, err)
+	return 1
+}
+
+func run(system server.System) error {
+	command, err := bootstrap.ParseCommand(os.Args[1:])
+	switch {
+	case err != nil:
+		return err
+	case command.Version:
+		fmt.Printf("containerd-shim-lifecycle-v2:\n  Version:  %s\n%s  Go version: %s\n", system.Version, system.Parts(), runtime.Version())
+		return nil
+	case command.Info:
+		return bootstrap.Info(os.Stdin, os.Stdout, system.Version, system.Features())
+	}
+	switch command.Action {
+	case "start":
+		start, err := bootstrap.ReadStart(command, os.Stdin)
+		if err != nil {
+			return err
+		}
+		address, err := server.Find(start)
+		if err != nil {
+			return err
+		}
+		return start.Answer(os.Stdout, address)
+	case "delete":
+		state, err := server.Delete(command, system)
+		if err != nil {
+			return err
+		}
+		return bootstrap.Write(os.Stdout, service.DeleteResponse(&state))
+	case "serve":
+		return server.Serve(command.Args, system)
+	case "self-test":
+		return server.SelfTest(command.Args, system)
+	}
+	return fmt.Errorf("this program is run by containerd: set runtime_type = %q", bootstrap.RuntimeName)
+}

@@ -1,0 +1,80 @@
+package task
+
+import (
+	"slices"
+)
+
+// Saved is a record that an earlier server left in the journal.
+type Saved struct {
+	Record Record
+	Entry  Entry
+}
+
+// Load fills a new table from the journal. Nothing moves before Resume.
+func (tb *Table) Load(saved []Saved) {
+	saved = slices.Clone(saved)
+	slices.SortFunc(saved, func(a, b Saved) int { return a.Record.CreatedAt.Compare(b.Record.CreatedAt) })
+	bySerial := map[uint64]*Task{}
+	for _, s := range saved {
+		if s.Record.ExecID != "" {
+			continue
+		}
+		t := newTask(&tb.config, s.Record, s.Entry)
+		bySerial[s.Record.Serial] = t
+		tb.all[t] = struct{}{}
+		// The clock may have been set back, so a live task keeps its name.
+		if holder := tb.named[s.Record.Key]; holder == nil || holder.init.Removing {
+			t.previous, tb.named[s.Record.Key] = holder, t
+		}
+	}
+	for _, s := range saved {
+		switch t := bySerial[s.Record.InitSerial]; {
+		case t == nil:
+			s.Entry.Close()
+		case s.Record.ExecID != "":
+			t.adopt(s.Record, s.Entry, t.container.Exec(s.Record))
+		}
+	}
+}
+
+// Resume carries on where the loaded records stop. An interrupted Create waits
+// for its request to be repeated, or for Delete. So does an interrupted Start
+// if it may be what made the earlier server fail.
+func (tb *Table) Resume(trustStarts bool) {
+	for _, t := range tb.Tasks() {
+		t.locked(func() { t.resume(trustStarts) })
+	}
+}
+
+func (t *Task) resume(trustStarts bool) {
+	for _, p := range t.processes {
+		for _, n := range p.Owed {
+			t.sequence = max(t.sequence, n.Sequence)
+		}
+		if p.Phase == Exited {
+			p.ended = true
+			close(p.told)
+		}
+	}
+	t.send()
+	// Starts go first: one that got through must be told before its exit.
+	for _, p := range t.processes {
+		if p.Phase == Starting && trustStarts {
+			t.start(p)
+		}
+	}
+	for _, p := range t.processes {
+		if p.Pid != 0 && !p.ended {
+			t.watch(p)
+			if p.asked(SIGKILL) || p.Failure != "" {
+				go t.locked(func() { t.destroy(p) })
+			}
+		}
+		if p.Pid == 0 && p.Failure != "" {
+			t.conclude(p, neverRan(CauseStartError))
+		}
+		if p.Removing && p.CleanedAt.IsZero() {
+			go t.locked(func() { t.runRemove(p) })
+		}
+	}
+}

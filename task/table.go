@@ -1,0 +1,135 @@
+package task
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/containerd/errdefs"
+)
+
+// MaxTasks is how many tasks one table holds.
+const MaxTasks = 8192
+
+// Config is what a Table works with.
+type Config struct {
+	Platform Platform
+	Journal  Journal
+	// Publish returns when containerd has the event. A task's events come one
+	// at a time, in order.
+	Publish func(Event)
+	Bounds  Bounds
+}
+
+// Bounds limit each wait for something that may never happen.
+type Bounds struct {
+	Dying     time.Duration // for a killed process to end
+	Survivors time.Duration // for the rest of a container to follow its init
+	OOMEvent  time.Duration // for an OOM event to get ahead of the exit
+	CleanUp   time.Duration // for clean-up, before Delete answers without it
+	Answer    time.Duration // how long a deleted exec's answer is kept
+}
+
+// DefaultBounds fit inside containerd's own time limits.
+var DefaultBounds = Bounds{
+	Dying:     2 * time.Second,
+	Survivors: 5 * time.Second,
+	OOMEvent:  time.Second,
+	CleanUp:   800 * time.Millisecond,
+	Answer:    time.Second,
+}
+
+// Table holds a server's tasks.
+type Table struct {
+	config Config
+
+	mu    sync.Mutex // never held together with a task's
+	named map[Key]*Task
+	all   map[*Task]struct{} // also those whose name a later task has taken
+}
+
+// NewTable returns an empty table.
+func NewTable(config Config) *Table {
+	return &Table{config: config, named: map[Key]*Task{}, all: map[*Task]struct{}{}}
+}
+
+// Get finds a task. A deleted one is found for as long as containerd may ask.
+func (tb *Table) Get(key Key) (*Task, error) {
+	tb.mu.Lock()
+	defer tb.mu.Unlock()
+	if t := tb.named[key]; t != nil {
+		return t, nil
+	}
+	return nil, fmt.Errorf("task %q: %w", key.ID, errdefs.ErrNotFound)
+}
+
+// Tasks returns every task, in no order.
+func (tb *Table) Tasks() []*Task {
+	tb.mu.Lock()
+	defer tb.mu.Unlock()
+	return slices.Collect(maps.Keys(tb.all))
+}
+
+// Create makes a task and returns its pid. If it fails or is abandoned, the
+// task is removed again.
+func (tb *Table) Create(ctx context.Context, spec Spec) (int, error) {
+	previous, _ := tb.Get(spec.Key)
+	if previous != nil && !previous.yieldName() {
+		return previous.create(ctx, spec)
+	}
+	t, err := tb.add(spec, previous)
+	if err != nil {
+		return 0, err
+	}
+	return t.create(ctx, spec)
+}
+
+func (tb *Table) add(spec Spec, previous *Task) (*Task, error) {
+	spec.Serial = newSerial()
+	spec.InitSerial = spec.Serial
+	record := Record{spec, State{Phase: Creating, CreatedAt: time.Now()}}
+	if len(tb.Tasks()) >= MaxTasks {
+		return nil, fmt.Errorf("the shim has its limit of %d tasks: %w", MaxTasks, errdefs.ErrResourceExhausted)
+	}
+	entry, err := tb.config.Journal.Add(&record)
+	if err != nil {
+		return nil, err
+	}
+	t := newTask(&tb.config, record, entry)
+	t.previous = previous
+
+	tb.mu.Lock()
+	defer tb.mu.Unlock()
+	if holder := tb.named[spec.Key]; holder != nil && holder != previous {
+		entry.Close()
+		return nil, fmt.Errorf("task %q: %w", spec.ID, errdefs.ErrAlreadyExists)
+	}
+	tb.named[spec.Key] = t
+	tb.all[t] = struct{}{}
+	return t, nil
+}
+
+// Sweep forgets what nobody will ask about again, and returns how many tasks
+// remain. It takes every lock, so its return also shows that none is stuck.
+func (tb *Table) Sweep() int {
+	remain := 0
+	for _, t := range tb.Tasks() {
+		if !t.sweep() {
+			remain++
+			continue
+		}
+		tb.mu.Lock()
+		delete(tb.all, t)
+		if tb.named[t.init.Key] == t {
+			delete(tb.named, t.init.Key)
+		}
+		tb.mu.Unlock()
+	}
+	return remain
+}
+
+func newSerial() uint64 { return rand.Uint64() }
