@@ -1,3 +1,5 @@
+//go:build linux
+
 // Command containerd-shim-lifecycle-v2 is the runtime io.containerd.lifecycle.v2.
 package main
 

@@ -18,9 +18,6 @@ import (
 	"containerd-shim-lifecycle-v2/task/journal"
 )
 
-// containerd kills the delete command after five seconds.
-const deleteWithin = 4500 * time.Millisecond
-
 // Delete is the delete command. It follows every Delete call too, and then only
 // reads the record. Otherwise it ends the task, through its server if that lives.
 func Delete(c bootstrap.Command, system System) (task.State, error) {
@@ -29,7 +26,7 @@ func Delete(c bootstrap.Command, system System) (task.State, error) {
 	file, err := os.OpenFile(filepath.Join(c.Bundle, journal.Name), os.O_RDWR, 0)
 	if errors.Is(err, fs.ErrNotExist) {
 		removeDeadSocket(c.Bundle)
-		return task.State{Exit: task.Exit{Code: task.UnknownCode, At: time.Now()}}, nil
+		return neverCreated(), nil
 	}
 	if err != nil {
 		return task.State{}, err
@@ -63,7 +60,6 @@ func askServer(ctx context.Context, c bootstrap.Command) error {
 	return call(ctx, conn, methodReclaim, c.Key, c.Debug)
 }
 
-// reclaim is a server for one task and one call. containerd sends the events.
 func reclaim(ctx context.Context, file *os.File, system System) (task.State, error) {
 	kept := keeper.Unkept()
 	files := journal.Journal{Holder: newJournalFiles(kept)}
@@ -71,17 +67,5 @@ func reclaim(ctx context.Context, file *os.File, system System) (task.State, err
 	if err != nil {
 		return task.State{}, err
 	}
-	tasks := task.NewTable(task.Config{
-		Platform: system.Platform(kept, nil), Journal: files, Publish: func(task.Event) {}, Bounds: task.DefaultBounds,
-	})
-	saved.Record.Removing = true // so that nothing is started
-	tasks.Load([]task.Saved{saved})
-	tasks.Resume(false)
-	record, err := tasks.Tasks()[0].Reclaim(ctx)
-	if record.Phase == task.Exited && err != nil {
-		// With an error, containerd would put 255 in the place of the known code.
-		fmt.Fprintln(os.Stderr, "the clean-up did not finish:", err)
-		err = nil
-	}
-	return record.State, err
+	return reclaimSaved(ctx, saved, system.Platform(kept, nil), files)
 }

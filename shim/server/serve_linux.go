@@ -5,7 +5,6 @@ import (
 	"context"
 	"net"
 	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -76,11 +75,6 @@ func Serve(args []string, system System) error {
 		return tasks.Sweep() == 0 && kept.Held() <= 1 && !control.expecting(s.hasBundle)
 	})
 	return api.Serve(context.Background(), listener)
-}
-
-func (s *settings) hasBundle(key task.Key) bool {
-	_, err := os.Stat(filepath.Join(s.Bundles, key.Namespace, key.ID))
-	return err == nil
 }
 
 // live beats for as long as empty, which takes the server's locks, returns. It

@@ -15,6 +15,7 @@ import (
 
 	"containerd-shim-lifecycle-v2/shim/bootstrap"
 	"containerd-shim-lifecycle-v2/shim/options"
+	"containerd-shim-lifecycle-v2/task"
 )
 
 // System is the build and the operating system that a server runs on.
@@ -54,6 +55,11 @@ func settingsFor(start bootstrap.Start) (settings, error) {
 // name tells servers apart: by containerd, by the binary's path, and by pod.
 func (s *settings) name() string {
 	return fmt.Sprintf("%x", sha256.Sum256([]byte(strings.Join([]string{s.Containerd, os.Args[0], s.Pod}, "\x00"))))
+}
+
+func (s *settings) hasBundle(key task.Key) bool {
+	_, err := os.Stat(filepath.Join(s.Bundles, key.Namespace, key.ID))
+	return err == nil
 }
 
 func (s *settings) flags() *flag.FlagSet {

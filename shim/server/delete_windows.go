@@ -1,0 +1,58 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"time"
+
+	"github.com/containerd/errdefs"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+
+	"containerd-shim-lifecycle-v2/shim/bootstrap"
+	"containerd-shim-lifecycle-v2/task"
+	"containerd-shim-lifecycle-v2/task/journal"
+)
+
+// Delete is the delete command. It follows every Delete call too, and then only
+// reads the record. Otherwise it ends the task, through its server if that lives.
+// It waits for the whole clean-up, for containerd removes the layers next.
+func Delete(c bootstrap.Command, system System) (task.State, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), deleteWithin)
+	defer cancel()
+	var askErr error
+	for asked := false; ; asked = true {
+		// A read that meets the server's write fails, and the next does not.
+		record, err := journal.Read(c.Bundle)
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			return neverCreated(), nil
+		case err == nil && (!record.CleanedAt.IsZero() || asked && askErr == nil):
+			return record.State, nil
+		case errors.Is(askErr, fs.ErrNotExist) || errdefs.IsNotFound(errgrpc.ToNative(askErr)):
+			if err != nil {
+				return task.State{}, err
+			}
+			// The task's server is dead, even if its pod has a new one.
+			files := journal.Unheld{}
+			return reclaimSaved(ctx, files.Load(record), system.Platform(listenProtected), files)
+		case ctx.Err() != nil:
+			return answerDespite(record.State, errors.Join(ctx.Err(), err, askErr))
+		case asked:
+			time.Sleep(10 * time.Millisecond)
+		}
+		askErr = askServer(ctx, c)
+	}
+}
+
+func askServer(ctx context.Context, c bootstrap.Command) error {
+	path, err := bootstrap.ServerOf(c.Bundle)
+	if err != nil {
+		return err
+	}
+	conn, err := dial(path)
+	if err != nil {
+		return err
+	}
+	return call(ctx, conn, methodReclaim, c.Key, c.Debug)
+}
