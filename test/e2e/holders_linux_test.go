@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/api/services/tasks/v1"
 	containerd "github.com/containerd/containerd/v2/client"
-	"github.com/containerd/containerd/v2/pkg/cio"
-	"github.com/containerd/errdefs/pkg/errgrpc"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"containerd-shim-lifecycle-v2/test/node"
@@ -119,11 +119,11 @@ func TestAnExitIsToldWhileNobodyReadsStdinOrStdout(t *testing.T) {
 		IO:   r.Streams(cio.WithStreams(strings.NewReader(counted(900000)), reader, reader)),
 	})
 	r.await(func() string {
-		var waits string
+		var waits strings.Builder
 		for _, member := range members(task.ID()) {
-			waits += file(fmt.Sprintf("/proc/%d/wchan", member.Pid))()
+			waits.WriteString(file(fmt.Sprintf("/proc/%d/wchan", member.Pid))())
 		}
-		return waits
+		return waits.String()
 	}, "pipe_w")
 	r.within(1500*time.Millisecond, "Kill, Wait and Delete", func() {
 		r.NoError(task.Kill(r.ctx, syscall.SIGKILL))

@@ -1,17 +1,17 @@
 package e2e
 
 import (
-	"encoding/json"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
+	"encoding/json"
+	"path/filepath"
 
-	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/oci"
+	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -33,7 +33,7 @@ func TestEachHookRunsOnceWithTheContainersState(t *testing.T) {
 		return hook(fmt.Sprintf("cat >%s/%s; echo %[2]s >>%[1]s/order", dir, name))
 	}
 	task := r.complete(shell("true", bindMount(dir, dir), withHooks(specs.Hooks{
-		Prestart:        note("prestart"), //nolint:staticcheck // Deprecated, yet still in use.
+		Prestart:        note("prestart"),
 		CreateRuntime:   note("createRuntime"),
 		CreateContainer: note("createContainer"),
 		StartContainer:  note("startContainer"),

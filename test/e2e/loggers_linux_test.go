@@ -2,15 +2,15 @@ package e2e
 
 import (
 	"fmt"
-	"net/url"
 	"os"
 	"syscall"
 	"testing"
 	"time"
+	"net/url"
 
-	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
+	containerd "github.com/containerd/containerd/v2/client"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )

@@ -3,17 +3,19 @@ package e2e
 import (
 	"context"
 	"flag"
+	"math"
 	"os"
-	"os/exec"
 	"regexp"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+	"os/exec"
 
+	"golang.org/x/sys/unix"
+	"golang.org/x/sync/errgroup"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )
@@ -29,6 +31,8 @@ func TestMain(m *testing.M) {
 	if err := flag.Set("test.parallel", "6"); err != nil {
 		panic(err)
 	}
+	// What the caller's shell left open would reach every child, and look like the shim's leak.
+	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
 	node.Main(m.Run)
 }
 
