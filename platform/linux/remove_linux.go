@@ -40,7 +40,10 @@ func (c *container) clearLeftovers() error {
 
 func (c *container) destroyAny() error {
 	if _, err := os.Stat(c.stateDir()); errors.Is(err, fs.ErrNotExist) {
-		return nil
+		if !c.cgroup().Exists() {
+			return nil
+		}
+		return c.destroyUnsaved() // somebody has removed the state, and left the cgroup
 	}
 	loaded, err := c.load()
 	if errors.Is(err, libcontainer.ErrInvalidID) {

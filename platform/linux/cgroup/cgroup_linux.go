@@ -34,9 +34,17 @@ type Group struct {
 // New takes the paths that libcontainer reports.
 func New(paths map[string]string) *Group { return &Group{paths: paths} }
 
+// dir is the group in a hierarchy that has all its processes.
+func (g *Group) dir() string {
+	return cmp.Or(g.paths["freezer"], g.paths["devices"], g.paths["pids"], g.paths[""])
+}
+
+// Exists reports whether the group is there.
+func (g *Group) Exists() bool { return cgroups.PathExists(g.dir()) }
+
 // Pids lists the processes in the group and in those nested in it.
 func (g *Group) Pids() ([]int, error) {
-	dir := cmp.Or(g.paths["freezer"], g.paths["devices"], g.paths["pids"], g.paths[""])
+	dir := g.dir()
 	if dir == "" {
 		return nil, nil
 	}
