@@ -99,8 +99,11 @@ func ReadStart(c Command, stdin io.Reader) (Start, error) {
 			return start, fmt.Errorf("stdin holds neither bootstrap parameters nor options: %w", err)
 		}
 	}
-	start.Options, err = options.Parse(packed)
-	return start, err
+	// Create gets the same options, and can refuse bad ones with the right code.
+	if parsed, err := options.Parse(packed); err == nil {
+		start.Options = parsed
+	}
+	return start, nil
 }
 
 // Pod returns the name that the task shares with the rest of its pod.
