@@ -9,6 +9,7 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/containerd/ttrpc"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"containerd-shim-lifecycle-v2/task"
@@ -72,7 +73,8 @@ func Method[T any, In Request[T], Out proto.Message](handle func(context.Context
 		}
 		response, err := handle(ctx, task.Key{Namespace: namespace, ID: request.GetID()}, request)
 		if err != nil {
-			return nil, errgrpc.ToGRPC(err)
+			// ToGRPC's details would make containerd repeat the kind on lines of its own.
+			return nil, status.Error(status.Code(errgrpc.ToGRPC(err)), err.Error())
 		}
 		return response, nil
 	}
