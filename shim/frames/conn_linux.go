@@ -19,6 +19,7 @@ type conn struct {
 	raw      syscall.RawConn
 	fd       int
 	listener *Listener
+	counted  bool // under the listener's lock
 
 	unread   []byte   // of the request that ttrpc is reading
 	replay   []uint32 // requests that an earlier server received
@@ -42,6 +43,7 @@ func (c *conn) Read(p []byte) (int, error) {
 	for len(c.unread) == 0 {
 		stream, err := c.nextRequest()
 		if err == nil {
+			c.listener.count(c)
 			c.unread, err = c.admit(stream)
 		}
 		if err != nil {
@@ -150,7 +152,7 @@ func (c *conn) Close() error {
 	if ledger == nil {
 		return nil
 	}
-	c.listener.closed(c.fd, ledger.memory)
+	c.listener.closed(c, ledger.memory)
 	return c.File.Close()
 }
 

@@ -99,7 +99,19 @@ func (l *Listener) inherit(c *conn, err error) {
 		return
 	}
 	l.inherited = append(l.inherited, c)
-	l.conns++
+	l.count(c)
+}
+
+// count marks a connection as used. A new one is so from its first request, for
+// containerd never closes one whose address it then fails to write down.
+func (l *Listener) count(c *conn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !c.counted {
+		c.counted = true
+		l.conns++
+		l.accepts++
+	}
 }
 
 func (c *conn) resume(crashed bool) {
@@ -133,10 +145,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 				return fd, err
 			})
 			if failed == nil {
-				if c, refused = l.welcome(fd); refused == nil {
-					l.conns++
-					l.accepts++
-				}
+				c, refused = l.welcome(fd)
 			}
 			return !errors.Is(failed, unix.EAGAIN)
 		}); err != nil {
@@ -194,7 +203,8 @@ func (l *Listener) open(fd int) (*conn, error) {
 	return c, err
 }
 
-func (l *Listener) closed(fd int, memory []byte) {
+func (l *Listener) closed(c *conn, memory []byte) {
+	fd := c.fd
 	_ = unix.Munmap(memory)
 	// Should this server die now, the next must not read on from mid-frame.
 	_ = unix.Shutdown(fd, unix.SHUT_RDWR)
@@ -202,11 +212,14 @@ func (l *Listener) closed(fd int, memory []byte) {
 	_ = l.erase(fd)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.conns--
+	if c.counted {
+		l.conns--
+	}
+	c.counted = true // so that a request read just now does not count it
 }
 
-// IfUnused runs f, with no connection being accepted meanwhile, if none is open.
-// It gives f the number accepted so far.
+// IfUnused runs f, with no connection coming into use meanwhile, if none is in
+// use. It gives f the number used so far.
 func (l *Listener) IfUnused(f func(accepts uint64)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
