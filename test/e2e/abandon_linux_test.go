@@ -1,17 +1,18 @@
 package e2e
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"testing"
 	"time"
 
-	"github.com/containerd/errdefs"
-	"github.com/containerd/errdefs/pkg/errgrpc"
-	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/api/services/tasks/v1"
 	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"containerd-shim-lifecycle-v2/test/node"
@@ -79,12 +80,14 @@ func TestAnAbandonedCreateConverges(t *testing.T) {
 			return err
 		}
 		if !abandon(create) {
-			// containerd may have finished the call, or may still be undoing it.
-			r.eventually(func() (err error) {
-				if task, err = container.Task(r.ctx, nil); err == nil {
-					return nil
+			// The id stays taken while containerd undoes the call, and for good if it had finished.
+			undoneBy := time.Now().Add(loaded(time.Second))
+			r.eventually(func() error {
+				err := create(r.ctx)
+				if errdefs.IsAlreadyExists(err) && time.Now().After(undoneBy) {
+					task, err = container.Task(r.ctx, nil)
 				}
-				return create(r.ctx)
+				return err
 			})
 		}
 		r.NoError(task.Start(r.ctx))
@@ -144,12 +147,20 @@ func TestAnAbandonedDeleteConvergesAndKeepsTheCode(t *testing.T) {
 	r := shared(t)
 	container := r.reusedContainer("exit 42")
 	r.sweep(func(abandon abandon) {
-		task, err := container.NewTask(r.ctx, cio.NullIO)
-		r.NoError(err)
-		r.NoError(task.Start(r.ctx))
-		r.Equal(42, r.wait(task))
+		// After an abandoned Delete, containerd removes the bundle in the background, and by its
+		// path. So with any shim, the next task of that id can lose its bundle and need another try.
+		r.eventually(func() error {
+			task, err := container.NewTask(r.ctx, cio.NullIO)
+			if err != nil {
+				return err
+			}
+			if err = cmp.Or(task.Start(r.ctx), wantExit(r.patient(), task, 42)); err != nil {
+				_, _ = task.Delete(r.ctx, containerd.WithProcessKill)
+			}
+			return err
+		})
 		remove := func(ctx context.Context) error {
-			response, err := r.Client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: task.ID()})
+			response, err := r.Client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: container.ID()})
 			if err == nil {
 				r.EqualValues(42, response.GetExitStatus())
 			}

@@ -6,13 +6,13 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
-	"sync/atomic"
-	"math/rand/v2"
 
 	"golang.org/x/sync/errgroup"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -34,6 +34,7 @@ type chaos struct {
 	// Jobs pause for a restart of containerd, which would fail their calls. Kills do not.
 	containerd sync.RWMutex
 	jobs       atomic.Int64
+	jobsAtKill int64
 	restarts   int
 }
 
@@ -88,7 +89,15 @@ func (c *chaos) run(ctx context.Context) error {
 }
 
 func (c *chaos) kill(ctx context.Context, random *rand.Rand) error {
-	time.Sleep(time.Duration(random.Int64N(int64(200 * time.Millisecond))))
+	// A start that is cut short begins again, so without a job between kills none might end.
+	_ = node.Eventually(ctx, time.Second, func() error {
+		if c.jobs.Load() == c.jobsAtKill {
+			return errors.New("no job has begun")
+		}
+		return nil
+	})
+	time.Sleep(time.Duration(random.Int64N(int64(40 * time.Millisecond))))
+	defer func() { c.jobsAtKill = c.jobs.Load() }()
 	namespace, id := node.Namespace, c.home.ID()
 	if c.pod != nil && random.IntN(2) == 0 {
 		namespace, id = node.PodNamespace, c.pod.ID

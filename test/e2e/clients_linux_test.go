@@ -1,12 +1,12 @@
 package e2e
 
 import (
+	"encoding/json"
 	"errors"
 	"os"
+	"os/exec"
 	"strings"
 	"testing"
-	"encoding/json"
-	"os/exec"
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 

@@ -14,12 +14,12 @@ import (
 	"unsafe"
 
 	"github.com/containerd/containerd/api/events"
-	"golang.org/x/sys/unix"
-	"google.golang.org/protobuf/proto"
+	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
-	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )

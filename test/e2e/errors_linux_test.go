@@ -2,15 +2,15 @@ package e2e
 
 import (
 	"fmt"
+	"net/url"
 	"os"
 	"testing"
-	"net/url"
 
-	"github.com/containerd/errdefs"
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
-	"github.com/containerd/containerd/v2/core/mount"
-	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"containerd-shim-lifecycle-v2/test/node"
@@ -64,6 +64,7 @@ func TestABadTaskIsRefusedWithItsCauseAndLeavesNothing(t *testing.T) {
 			r.NotErrorIs(err, errdefs.ErrNotFound, "containerd takes NotFound for a missing task")
 			if test.code != nil {
 				r.ErrorIs(err, test.code)
+				r.NotContains(err.Error(), "\n"+test.code.Error())
 			}
 		})
 	}

@@ -11,9 +11,9 @@ import (
 	"testing"
 
 	"github.com/containerd/containerd/api/events"
-	"google.golang.org/protobuf/proto"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/typeurl/v2"
+	"google.golang.org/protobuf/proto"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )

@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/containerd/errdefs/pkg/errgrpc"
-	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/api/services/tasks/v1"
 	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/errdefs/pkg/errgrpc"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"containerd-shim-lifecycle-v2/test/node"

@@ -3,14 +3,14 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"syscall"
 	"testing"
 	"time"
-	"io/fs"
-	"path/filepath"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 

@@ -2,15 +2,15 @@ package e2e
 
 import (
 	"fmt"
+	"net/url"
 	"os"
 	"syscall"
 	"testing"
 	"time"
-	"net/url"
 
+	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
-	containerd "github.com/containerd/containerd/v2/client"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )
@@ -91,8 +91,8 @@ func TestALoggerThatDiesNeverWedgesTheTask(t *testing.T) {
 func TestALoggerThatNeverEndsIsEnded(t *testing.T) {
 	r := shared(t)
 	pidFile := r.dir() + "/pid"
-	uri := r.logger("binary", "trap '' TERM; echo $$ >"+pidFile+"; exec sleep 9999 5>&-")
-	task := r.run(node.TaskSpec{Args: []string{"echo", "unread"}, IO: cio.LogURI(uri)})
+	uri := r.logger("binary", node.Size("", "trap '' TERM; ")+"echo $$ >"+pidFile+"; exec 5>&-; cat <&3 >/dev/null; exec sleep 9999")
+	task := r.run(node.TaskSpec{Args: []string{"echo", "hi"}, IO: cio.LogURI(uri)})
 	r.Zero(r.wait(task))
 	r.within(time.Second, "Delete", func() { r.NoError(task.Remove(r.patient())) })
 	var pid int

@@ -1,19 +1,19 @@
 package e2e
 
 import (
+	"crypto/rand"
+	"encoding/json"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
-	"encoding/json"
-	"path/filepath"
-	"crypto/rand"
 
 	"github.com/containerd/containerd/api/types"
-	"github.com/containerd/errdefs"
-	"google.golang.org/protobuf/proto"
-	"github.com/opencontainers/runtime-spec/specs-go/features"
 	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/errdefs"
+	"github.com/opencontainers/runtime-spec/specs-go/features"
+	"google.golang.org/protobuf/proto"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )

@@ -57,9 +57,9 @@ func TestAnExitWhileContainerdIsDownKeepsItsCodeAndTime(t *testing.T) {
 func TestAMebibytePerStreamIsTakenWhileContainerdIsDown(t *testing.T) {
 	alone(t, node.Config{}, func(r *rig) {
 		// 165,000 lines are just under 1 MiB.
-		const fits, more = 165000, 2000000
+		const fits, more = 165000, 900000
 		container, pid := r.readyContainer(r.pod(), fmt.Sprintf(`
-			trap 'seq %d | cat; seq %[1]d | cat >&2; echo yes >/taken; seq %d | cat; echo yes >/passed' TERM
+			trap 'seq %d | cat; seq %[1]d | cat >&2; echo yes >/taken; seq %d | tr "\n" " "; echo; echo yes >/passed' TERM
 			sleep 9999 & echo ready; wait; wait`, fits, more))
 		root := fmt.Sprintf("/proc/%d/root/", pid)
 		r.StopContainerd()
@@ -70,7 +70,7 @@ func TestAMebibytePerStreamIsTakenWhileContainerdIsDown(t *testing.T) {
 
 		r.NoError(r.StartContainerd(r.ctx))
 		r.await(file(root+"passed"), "yes")
-		want := "ready\n" + counted(fits) + counted(more)
+		want := "ready\n" + counted(fits) + strings.ReplaceAll(counted(more), "\n", " ") + "\n"
 		r.eventually(func() error {
 			stdout, stderr, err := container.Output(r.ctx)
 			return errors.Join(err, sameText(want, stdout), sameText(counted(fits), stderr))

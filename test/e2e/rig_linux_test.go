@@ -5,17 +5,17 @@ import (
 	"flag"
 	"math"
 	"os"
+	"os/exec"
 	"regexp"
 	"strings"
 	"sync"
 	"testing"
 	"time"
-	"os/exec"
 
-	"golang.org/x/sys/unix"
-	"golang.org/x/sync/errgroup"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )
