@@ -2,6 +2,7 @@
 package critest_test
 
 import (
+	"cmp"
 	"encoding/json"
 	"flag"
 	"os"
@@ -20,7 +21,17 @@ var (
 const processes = "8"
 
 // minimumPassed guards against specs that skip themselves when the shim stops reporting a feature.
-const minimumPassed = 98
+func minimumPassed() int {
+	if hasOwnOptionsTable() {
+		return 97
+	}
+	return 98
+}
+
+// hasOwnOptionsTable reports whether the handler has options, under a runtime type other than runc's.
+func hasOwnOptionsTable() bool {
+	return cmp.Or(*handler, node.DefaultHandler()) == node.Lifecycle && node.HandlerUnderTest("").Options != ""
+}
 
 // leftOut maps patterns of the specs that are not run to the reason. critest itself skips those
 // for SELinux and AppArmor on a host that lacks them.
@@ -35,6 +46,9 @@ func leftOut() map[string]string {
 	}
 	if !node.UsesSystemd() {
 		reasons["AppArmor"] = "loads profiles into the kernel, which is only done on a throw-away machine"
+	}
+	if hasOwnOptionsTable() {
+		reasons["UserNamespaces.*should support NamespaceMode_POD"] = "containerd fails such a container itself unless the options are runc's"
 	}
 	return reasons
 }
@@ -68,8 +82,8 @@ func TestCritest(t *testing.T) {
 
 	passed := countPassed(t, n.Path("report.json"))
 	t.Logf("%d specs passed", passed)
-	if passed == 0 || *focus == "" && passed < minimumPassed {
-		t.Errorf("only %d specs passed; the whole suite has at least %d", passed, minimumPassed)
+	if passed == 0 || *focus == "" && passed < minimumPassed() {
+		t.Errorf("only %d specs passed; the whole suite has at least %d", passed, minimumPassed())
 	}
 }
 
