@@ -59,9 +59,10 @@ func (t *Task) send() {
 
 func (t *Task) runSend() {
 	_ = t.awaitPrevious(context.Background(), func(previous *Task) bool {
-		return previous.cleaned() && previous.nextToSend() == nil
+		return previous.previous == nil && previous.cleaned() && previous.nextToSend() == nil
 	})
 	t.previous = nil
+	t.wake()
 	for p := t.nextToSend(); p != nil; p = t.nextToSend() {
 		event := Event{p.Owed[0], p.snapshot()}
 		t.unlocked(func() { t.config.Publish(event) })

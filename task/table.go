@@ -47,14 +47,15 @@ var DefaultBounds = Bounds{
 type Table struct {
 	config Config
 
-	mu    sync.Mutex // never held together with a task's
-	named map[Key]*Task
-	all   map[*Task]struct{} // also those whose name a later task has taken
+	mu       sync.Mutex // never held together with a task's
+	named    map[Key]*Task
+	all      map[*Task]struct{} // also those whose name a later task has taken
+	reserved map[Key]bool       // being journaled
 }
 
 // NewTable returns an empty table.
 func NewTable(config Config) *Table {
-	return &Table{config: config, named: map[Key]*Task{}, all: map[*Task]struct{}{}}
+	return &Table{config: config, named: map[Key]*Task{}, all: map[*Task]struct{}{}, reserved: map[Key]bool{}}
 }
 
 // Get finds a task. A deleted one is found for as long as containerd may ask.
@@ -89,28 +90,40 @@ func (tb *Table) Create(ctx context.Context, spec Spec) (int, error) {
 }
 
 func (tb *Table) add(spec Spec, previous *Task) (*Task, error) {
+	if err := tb.reserve(spec.Key, previous); err != nil {
+		return nil, err
+	}
 	spec.Serial = newSerial()
 	spec.InitSerial = spec.Serial
 	record := Record{spec, State{Phase: Creating, CreatedAt: time.Now()}}
-	if len(tb.Tasks()) >= MaxTasks {
-		return nil, fmt.Errorf("the shim has its limit of %d tasks: %w", MaxTasks, errdefs.ErrResourceExhausted)
-	}
+	var t *Task
 	entry, err := tb.config.Journal.Add(&record)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		t = newTask(&tb.config, record, entry)
+		t.previous = previous
+		t.locked(t.send)
 	}
-	t := newTask(&tb.config, record, entry)
-	t.previous = previous
 
 	tb.mu.Lock()
 	defer tb.mu.Unlock()
-	if holder := tb.named[spec.Key]; holder != nil && holder != previous {
-		entry.Close()
-		return nil, fmt.Errorf("task %q: %w", spec.ID, errdefs.ErrAlreadyExists)
+	delete(tb.reserved, spec.Key)
+	if err == nil {
+		tb.named[spec.Key], tb.all[t] = t, struct{}{}
 	}
-	tb.named[spec.Key] = t
-	tb.all[t] = struct{}{}
-	return t, nil
+	return t, err
+}
+
+func (tb *Table) reserve(key Key, previous *Task) error {
+	tb.mu.Lock()
+	defer tb.mu.Unlock()
+	if holder := tb.named[key]; tb.reserved[key] || holder != nil && holder != previous {
+		return fmt.Errorf("task %q: %w", key.ID, errdefs.ErrAlreadyExists)
+	}
+	if len(tb.all)+len(tb.reserved) >= MaxTasks {
+		return fmt.Errorf("the shim has its limit of %d tasks: %w", MaxTasks, errdefs.ErrResourceExhausted)
+	}
+	tb.reserved[key] = true
+	return nil
 }
 
 // Sweep forgets what nobody will ask about again, and returns how many tasks
