@@ -8,6 +8,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )
@@ -61,7 +62,7 @@ func TestCritest(t *testing.T) {
 
 	args := []string{
 		"-runtime-endpoint", n.Endpoint(), "-runtime-handler", *handler, "-config", n.Path("crictl.yaml"),
-		"-parallel", processes, "-ginkgo.no-color", "-ginkgo.timeout", "8m", "-ginkgo.json-report", n.Path("report.json"),
+		"-parallel", processes, "-ginkgo.no-color", "-ginkgo.timeout", node.Scaled(8 * time.Minute).String(), "-ginkgo.json-report", n.Path("report.json"),
 	}
 	if *focus != "" {
 		args = append(args, "-ginkgo.focus", *focus)

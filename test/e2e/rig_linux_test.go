@@ -21,7 +21,7 @@ import (
 )
 
 // patience bounds a wait for something whose speed is not the point of the test.
-const patience = 20 * time.Second
+var patience = node.Scaled(20 * time.Second)
 
 // aloneVar marks the process that runs a single test on a node of its own.
 const aloneVar = "TEST_E2E_ALONE"
@@ -48,7 +48,7 @@ type rig struct {
 
 func newRig(t *testing.T, n *node.Node) *rig {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), node.Size(2*time.Minute, 2*time.Hour))
+	ctx, cancel := context.WithTimeout(t.Context(), node.Scaled(node.Size(2*time.Minute, 2*time.Hour)))
 	t.Cleanup(cancel)
 	return &rig{Node: n, Assertions: require.New(t), t: t, ctx: ctx}
 }
@@ -160,7 +160,7 @@ func (r *rig) within(bound time.Duration, what string, step func()) {
 	step()
 	took := time.Since(start)
 	r.t.Logf("%s took %v", what, took.Round(100*time.Microsecond))
-	r.LessOrEqual(took, loaded(bound), what)
+	r.LessOrEqual(took, node.Scaled(loaded(bound)), what)
 }
 
 // patient returns a context for one call that a faulty shim would never answer.

@@ -55,7 +55,7 @@ func (n *Node) StartContainerd(ctx context.Context) error {
 		cancel(errors.Join(errors.New("containerd exited"), cmd.Wait()))
 		close(d.exited)
 	}()
-	return Eventually(ctx, 2*time.Minute, func() error { return n.ready(ctx) })
+	return Eventually(ctx, Scaled(2*time.Minute), func() error { return n.ready(ctx) })
 }
 
 func (n *Node) ready(ctx context.Context) error {
@@ -115,7 +115,7 @@ func (n *Node) endContainerd(signal unix.Signal) {
 	select {
 	case <-n.daemon.exited:
 		n.daemon = nil
-	case <-time.After(10 * time.Second):
+	case <-time.After(Scaled(10 * time.Second)):
 		n.KillContainerd()
 	}
 }

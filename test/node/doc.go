@@ -14,10 +14,11 @@
 //
 // The environment chooses what is tested:
 //
-//	TEST_SHIM      lifecycle (the default) or stock: the shim behind the default handler
+//	TEST_SHIM      lifecycle (the default), lifecycle-as-runc or stock: the default handler
 //	TEST_GROUPING  pod or node: the Grouping option; unset leaves the option out
 //	TEST_CGROUPS   host (the default), v1 or v2: the layout of /sys/fs/cgroup
 //	TEST_SOAK      1 for the large counts and long waits of [Size]
+//	TEST_SLOWNESS  a whole number by which [Scaled] multiplies time bounds; default 1
 //	TEST_TOOLS     directories holding containerd and its tools, as in PATH; default bin/tools
 //	TEST_BIN       the directory holding the shim and programs/; default bin
 //	TEST_SYSTEMD   1 for systemd's cgroup driver. systemd must see the node's pids, so this runs

@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"time"
 )
 
 // ShimName is the file name of this project's shim.
@@ -29,6 +31,20 @@ func Size[T any](small, large T) T {
 		return large
 	}
 	return small
+}
+
+// Scaled stretches a time bound for a machine that is slow throughout, as an emulated one is.
+func Scaled(bound time.Duration) time.Duration {
+	factor, _ := slowness()
+	return bound * time.Duration(factor)
+}
+
+func slowness() (int, error) {
+	value := cmp.Or(os.Getenv("TEST_SLOWNESS"), "1")
+	if factor, err := strconv.Atoi(value); err == nil && factor > 0 {
+		return factor, nil
+	}
+	return 1, fmt.Errorf("TEST_SLOWNESS is %q, want a whole number above 0", value)
 }
 
 // BuiltShim returns the path of the shim that make built. A node runs a copy: see [Node.ShimPath].
@@ -71,8 +87,9 @@ func checkEnv() error {
 		}
 		return nil
 	}
-	return errors.Join(
-		oneOf("TEST_SHIM", "lifecycle", "stock"),
+	_, err := slowness()
+	return errors.Join(err,
+		oneOf("TEST_SHIM", Lifecycle, LifecycleAsRunc, Stock),
 		oneOf("TEST_GROUPING", "pod", "node"),
 		oneOf("TEST_CGROUPS", "host", "v1", "v2"),
 		oneOf("TEST_SOAK", "0", "1"),

@@ -3,6 +3,7 @@ package node
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"path/filepath"
 
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
@@ -36,12 +37,7 @@ type Handler struct {
 }
 
 // DefaultHandler returns the name of the handler for the shim under test.
-func DefaultHandler() string {
-	if IsStock() {
-		return Stock
-	}
-	return Lifecycle
-}
+func DefaultHandler() string { return cmp.Or(os.Getenv("TEST_SHIM"), Lifecycle) }
 
 // HandlerUnderTest returns the default handler with more lines in its options table.
 func HandlerUnderTest(options string) Handler { return withOptions(DefaultHandler(), options) }

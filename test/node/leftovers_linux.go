@@ -72,7 +72,7 @@ func (n *Node) Leftovers() []string {
 // CheckClean waits for idle shims to leave, and returns an error naming whatever is left.
 // Given ids, it heeds only what bears one of them, so that other tasks may go on running.
 func (n *Node) CheckClean(ctx context.Context, ids ...string) error {
-	return Eventually(ctx, lingerBound, func() error {
+	return Eventually(ctx, Scaled(lingerBound), func() error {
 		found := slices.DeleteFunc(n.Leftovers(), func(leftover string) bool {
 			return len(ids) > 0 && !slices.ContainsFunc(ids, func(id string) bool { return strings.Contains(leftover, id) })
 		})

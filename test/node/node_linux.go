@@ -145,5 +145,5 @@ func (n *Node) Close() error {
 	}
 	n.KillContainerd()
 	n.registry.server.Close()
-	return retry(10*time.Second, n.sweep)
+	return retry(Scaled(10*time.Second), n.sweep)
 }

@@ -31,7 +31,7 @@ func ForTest(t *testing.T, config Config) *Node {
 }
 
 func (n *Node) drain() error {
-	ctx, cancel := context.WithTimeout(context.Background(), Size(time.Minute, 10*time.Minute))
+	ctx, cancel := context.WithTimeout(context.Background(), Scaled(Size(time.Minute, 10*time.Minute)))
 	defer cancel()
 	if n.daemon == nil {
 		if err := n.StartContainerd(ctx); err != nil {
