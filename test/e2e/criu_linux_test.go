@@ -1,0 +1,35 @@
+package e2e
+
+import (
+	"context"
+	"syscall"
+	"testing"
+
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/errdefs"
+
+	"containerd-shim-lifecycle-v2/test/node"
+)
+
+// With criu, test/vm has the tests: few kernels outside a guest can be relied on to support it.
+func TestWithoutCriuCheckpointAndRestoreSaySo(t *testing.T) {
+	skipOnStock(t)
+	alone(t, node.Config{Env: []string{"PATH=/run/node/bin"}}, func(r *rig) {
+		task := r.runReady(shell(untilTerm))
+		_, err := r.Ctr(r.ctx, "containers", "checkpoint", "--task", task.ID(), "images.test/checkpoint:1")
+		r.ErrorContains(err, "need criu in containerd's PATH")
+		r.NoError(task.Kill(r.ctx, syscall.SIGTERM))
+		r.Equal(42, r.wait(task), "the task runs on")
+
+		images := r.dir()
+		spec := shell(idle)
+		spec.Options = []containerd.NewTaskOpts{func(_ context.Context, _ *containerd.Client, info *containerd.TaskInfo) error {
+			info.Options = &runcoptions.Options{CriuImagePath: images}
+			return nil
+		}}
+		err = r.refused(spec)
+		r.ErrorIs(err, errdefs.ErrFailedPrecondition)
+		r.ErrorContains(err, "need criu in containerd's PATH")
+	})
+}
