@@ -32,6 +32,19 @@ const (
 	Tick = C.TICK_MS * time.Millisecond
 )
 
+// CheckKernel refuses one on which no server could come up.
+func CheckKernel() error {
+	self, err := unix.PidfdOpen(os.Getpid(), 0)
+	if err == nil {
+		defer unix.Close(self)
+		err = unix.Waitid(unix.P_PIDFD, self, nil, unix.WEXITED|unix.WNOHANG, nil)
+	}
+	if !errors.Is(err, unix.ECHILD) {
+		return fmt.Errorf("the shim needs pidfds, as in Linux 5.4 and later: %w", err)
+	}
+	return nil
+}
+
 // Spawn runs cmd, whose first argument is "serve", as a keeper and its server.
 func Spawn(cmd *exec.Cmd, listener *os.File) error {
 	shared, err := memoryFile("lifecycle-descriptors")
@@ -78,7 +91,7 @@ func Attach() (*Keeper, error) {
 		k.succeed()
 	}
 	if err != nil {
-		return nil, fmt.Errorf("the shim needs Linux 5.4 or later: pidfd_open: %w", err)
+		return nil, os.NewSyscallError("pidfd_open", err)
 	}
 	go func() {
 		for {

@@ -100,7 +100,9 @@ func live(k *keeper.Keeper, listener *frames.Listener, s settings, empty func() 
 				seen = accepts
 			})
 		}
-		leaveAt = stay
+		if stay.After(leaveAt) {
+			leaveAt = stay
+		}
 		k.Beat()
 	}
 }

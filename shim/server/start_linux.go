@@ -72,6 +72,9 @@ func spawn(path string, s settings, shimCgroup string) (net.Conn, error) {
 
 // run starts keeper and server. What both must have, this process takes on first.
 func run(listener *os.File, s settings, shimCgroup string) error {
+	if err := keeper.CheckKernel(); err != nil {
+		return err
+	}
 	binary, err := openBinary("/proc/self/exe", s.Pod == "")
 	if err != nil {
 		return err

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"containerd-shim-lifecycle-v2/shim/options"
+	"containerd-shim-lifecycle-v2/shim/receipt"
 	"containerd-shim-lifecycle-v2/task"
 )
 
@@ -29,6 +30,7 @@ func (s *Service) create(ctx context.Context, key task.Key, r *api.CreateTaskReq
 	if err := s.claim(r.GetBundle()); err != nil {
 		return nil, err
 	}
+	receipt.Withdraw(r.GetBundle())
 	spec := task.Spec{
 		Key: key, Bundle: r.GetBundle(), Stdio: stdioOf(r), Options: opts.Options,
 		Checkpoint: r.GetCheckpoint(), ParentCheckpoint: r.GetParentCheckpoint(),
@@ -108,7 +110,12 @@ func statusOf(s *task.State) tasktypes.Status {
 
 func remove(ctx context.Context, t *task.Task, r *api.DeleteRequest) (*api.DeleteResponse, error) {
 	record, err := t.Delete(ctx, r.GetExecID())
-	return DeleteResponse(&record.State), err
+	response := DeleteResponse(&record.State)
+	if err == nil && record.ExecID == "" && !record.CleanedAt.IsZero() {
+		answer, _ := proto.Marshal(response)
+		receipt.Leave(record.Bundle, answer)
+	}
+	return response, err
 }
 
 // DeleteResponse is the answer of the Delete call and of the delete command.

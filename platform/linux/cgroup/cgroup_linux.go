@@ -29,10 +29,19 @@ type Group struct {
 	stats statsState
 	// A thaw must not get between the freeze and the kill of another sweep.
 	sweeping sync.Mutex
+	closed   bool // under sweeping: the next container may have the same paths
 }
 
 // New takes the paths that libcontainer reports.
 func New(paths map[string]string) *Group { return &Group{paths: paths} }
+
+// Close comes before the group is removed. A Kill that is late then does nothing.
+func (g *Group) Close() {
+	g.endWatch()
+	g.sweeping.Lock()
+	defer g.sweeping.Unlock()
+	g.closed = true
+}
 
 // dir is the group in a hierarchy that has all its processes.
 func (g *Group) dir() string {
@@ -105,6 +114,9 @@ func (g *Group) SignalProcessGroup(leader int, sig unix.Signal) (count int) {
 func (g *Group) Kill() {
 	g.sweeping.Lock()
 	defer g.sweeping.Unlock()
+	if g.closed {
+		return
+	}
 	unified, freezer := g.paths[""], g.paths["freezer"]
 	killed := unified != "" && cgroups.WriteFile(unified, "cgroup.kill", "1") == nil // Linux 5.14
 	switch {

@@ -145,8 +145,8 @@ func (g *Group) arm(events uint32, changed func()) {
 	})
 }
 
-// Close ends the watch, and keeps one from starting.
-func (g *Group) Close() {
+// endWatch also keeps one from starting.
+func (g *Group) endWatch() {
 	g.oom.Lock()
 	defer g.oom.Unlock()
 	if g.oom.watching {
