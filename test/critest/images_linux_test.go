@@ -7,10 +7,10 @@ import (
 	"containerd-shim-lifecycle-v2/test/node"
 )
 
-// The node's registry answers for every host, so these names are critest's own.
+// The node's registry answers for every host, so only the paths must be critest's.
 const (
-	e2eImages      = "registry.k8s.io/e2e-test-images/"
-	criToolsImages = "gcr.io/k8s-staging-cri-tools/"
+	e2eImages      = "images.test/e2e-test-images/"
+	criToolsImages = "images.test/k8s-staging-cri-tools/"
 )
 
 // standIns returns, for each image that critest pulls, one that has what its specs look for.
