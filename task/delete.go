@@ -58,7 +58,7 @@ func (t *Task) runRemove(p *process) {
 	t.destroy(p)
 	t.awaitAlways(func() bool { return !p.busy })
 	if p.Pid == 0 {
-		t.conclude(p, neverRan(CauseStartError))
+		t.conclude(p, neverRan())
 	}
 	t.destroy(p)
 	t.awaitAlways(func() bool { return p.Phase == Exited })
@@ -88,7 +88,7 @@ func cleanUp(p *process, delay time.Duration) {
 		if err == nil {
 			return
 		}
-		p.log().WithError(err).Warn("clean-up failed, and will be tried again")
+		p.Log().WithError(err).Warn("clean-up failed, and will be tried again")
 		time.Sleep(delay)
 	}
 }

@@ -64,7 +64,7 @@ func (t *Task) endTheRest() {
 	t.unlocked(func() { t.container.KillRest(ctx) })
 	for _, p := range execs {
 		if p.Phase == Created {
-			t.conclude(p, neverRan(CauseStartError))
+			t.conclude(p, neverRan())
 		}
 		t.start(p) // only one that an earlier server left half started
 		t.destroy(p)
@@ -77,7 +77,7 @@ func (t *Task) endTheRest() {
 			t.container.KillRest(ctx)
 		}
 		if ctx.Err() != nil {
-			t.init.log().WithField("processes", t.Survivors()).Warn("processes outlive their container")
+			t.init.Log().WithField("processes", t.Survivors()).Warn("processes outlive their container")
 		}
 	})
 }
@@ -142,4 +142,4 @@ func judge(s *State, status Status, oom OOM) Exit {
 
 func signalCode(sig Signal) uint32 { return 128 + uint32(sig) }
 
-func neverRan(cause Cause) Exit { return Exit{Code: UnknownCode, At: time.Now(), Cause: cause} }
+func neverRan() Exit { return Exit{Code: UnknownCode, At: time.Now(), Cause: CauseStartError} }

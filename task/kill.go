@@ -83,7 +83,7 @@ func (t *Task) reportIfStuck(p *process) {
 		return
 	}
 	t.unlocked(func() {
-		p.log().WithField("processes", t.Survivors()).Warn("still alive after SIGKILL")
+		p.Log().WithField("processes", t.Survivors()).Warn("still alive after SIGKILL")
 		if p == t.init {
 			// Another of its processes may be what it waits for.
 			_ = p.system.Signal(SIGKILL, true)

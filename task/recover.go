@@ -71,7 +71,7 @@ func (t *Task) resume(trustStarts bool) {
 			}
 		}
 		if p.Pid == 0 && p.Failure != "" {
-			t.conclude(p, neverRan(CauseStartError))
+			t.conclude(p, neverRan())
 		}
 		if p.Removing && p.CleanedAt.IsZero() {
 			go t.locked(func() { t.runRemove(p) })

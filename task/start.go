@@ -144,7 +144,7 @@ func (t *Task) start(p *process) {
 	case p.Phase == Created && p != t.init:
 		if err := t.acceptsExec(); err != nil {
 			p.fail(err)
-			t.conclude(p, neverRan(CauseStartError))
+			t.conclude(p, neverRan())
 			return
 		}
 	case p.Phase != Created && p.Phase != Starting:
@@ -178,7 +178,7 @@ func (t *Task) runStart(p *process) {
 		t.destroy(p)
 	}
 	if err != nil && p.Pid == 0 {
-		t.conclude(p, neverRan(CauseStartError))
+		t.conclude(p, neverRan())
 	}
 }
 

@@ -85,7 +85,7 @@ func (t *Task) commit(p *process, events ...Kind) {
 		t.owe(p, kind)
 	}
 	if err := p.entry.Save(&p.State); err != nil {
-		p.log().WithError(err).Warn("cannot write the journal")
+		p.Log().WithError(err).Warn("cannot write the journal")
 	}
 	t.wake()
 }
@@ -175,8 +175,6 @@ func (p *process) snapshot() Record {
 	record.Owed = slices.Clone(p.Owed)
 	return record
 }
-
-func (p *process) log() *log.Entry { return p.Spec.Log() }
 
 // Log returns a logger that names the process.
 func (s *Spec) Log() *log.Entry {

@@ -11,8 +11,8 @@ import (
 func system() server.System {
 	return server.System{
 		Version: version, Parts: linux.Parts, Features: linux.Features, Check: linux.Check,
-		Platform: func(kept *keeper.Descriptors, limits map[int]unix.Rlimit) server.Platform {
-			return linux.New(kept, limits)
+		Platform: func(kept *keeper.Descriptors, memlock unix.Rlimit) server.Platform {
+			return linux.New(kept, memlock)
 		},
 	}
 }

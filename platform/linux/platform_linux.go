@@ -4,7 +4,6 @@ package linux
 
 import (
 	"fmt"
-	"maps"
 	"os"
 
 	"github.com/opencontainers/cgroups"
@@ -17,32 +16,27 @@ import (
 
 // Platform is a task.Platform.
 type Platform struct {
-	store  held.Store
-	limits map[int]unix.Rlimit
+	store   held.Store
+	memlock *unix.Rlimit // for workloads, if they cannot inherit the server's
 }
 
-// New takes where to keep descriptors, and the limits that a workload has unless
-// its spec sets them: a server's own are no longer containerd's.
-func New(store held.Store, limits map[int]unix.Rlimit) *Platform {
+// New takes where to keep descriptors, and containerd's RLIMIT_MEMLOCK, which a
+// workload has unless its spec sets another.
+func New(store held.Store, memlock unix.Rlimit) *Platform {
 	// libcontainer hands this to each init, which starts faster with one thread.
 	_ = os.Setenv("GOMAXPROCS", "1")
-	return &Platform{store, changed(limits)}
-}
-
-// changed leaves out the limits that a child inherits anyway. Setting even those
-// needs CAP_SYS_RESOURCE if the child is in another owner's user namespace.
-func changed(limits map[int]unix.Rlimit) map[int]unix.Rlimit {
 	if cgroups.IsCgroup2UnifiedMode() {
 		// Loading a device filter would do this later, between a look and a fork.
 		_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY})
 	}
-	limits = maps.Clone(limits)
-	maps.DeleteFunc(limits, func(resource int, limit unix.Rlimit) bool {
-		var own unix.Rlimit
-		// Go hands its children a soft limit other than its own, unless that is at the top.
-		return unix.Getrlimit(resource, &own) == nil && own == limit && own.Cur == own.Max
-	})
-	return limits
+	p := &Platform{store: store}
+	// Setting a limit in another owner's user namespace takes CAP_SYS_RESOURCE, which
+	// only a server that could raise its own is sure to have.
+	var own unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &own) != nil || own != memlock {
+		p.memlock = &memlock
+	}
+	return p
 }
 
 // CheckSignal implements task.Platform.

@@ -7,9 +7,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
 	"github.com/moby/sys/userns"
 	"github.com/opencontainers/cgroups/systemd"
 	"github.com/opencontainers/runc/libcontainer"
@@ -109,6 +111,7 @@ func (p *process) convert(spec *specs.Process) (*libcontainer.Process, error) {
 		UID: int(spec.User.UID), GID: int(spec.User.GID),
 		Label: spec.SelinuxLabel, AppArmorProfile: spec.ApparmorProfile, NoNewPrivileges: &spec.NoNewPrivileges,
 		Scheduler: spec.Scheduler, IOPriority: spec.IOPriority,
+		LogLevel: strconv.Itoa(int(log.GetLevel())), // without one, each step of entering a namespace is logged
 	}
 	for _, gid := range spec.User.AdditionalGids {
 		child.AdditionalGroups = append(child.AdditionalGroups, int(gid))
@@ -128,10 +131,8 @@ func (p *process) convert(spec *specs.Process) (*libcontainer.Process, error) {
 		}
 		child.Rlimits = append(child.Rlimits, configs.Rlimit{Type: resource, Soft: limit.Soft, Hard: limit.Hard})
 	}
-	for resource, limit := range p.limits {
-		if !slices.ContainsFunc(child.Rlimits, func(r configs.Rlimit) bool { return r.Type == resource }) {
-			child.Rlimits = append(child.Rlimits, configs.Rlimit{Type: resource, Soft: limit.Cur, Hard: limit.Max})
-		}
+	if p.memlock != nil && !slices.ContainsFunc(child.Rlimits, func(r configs.Rlimit) bool { return r.Type == unix.RLIMIT_MEMLOCK }) {
+		child.Rlimits = append(child.Rlimits, configs.Rlimit{Type: unix.RLIMIT_MEMLOCK, Soft: p.memlock.Cur, Hard: p.memlock.Max})
 	}
 	var err error
 	if child.CPUAffinity, err = configs.ConvertCPUAffinity(spec.ExecCPUAffinity); err != nil {

@@ -163,7 +163,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 }
 
 // temporary makes ttrpc wait and accept again, where it would stop serving.
-type temporary struct{ error } //nolint:errname // a wrapper that ttrpc tests for
+type temporary struct{ error }
 
 func (temporary) Temporary() bool { return true }
 

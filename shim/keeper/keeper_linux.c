@@ -176,8 +176,7 @@ static struct shared *open_shared(void)
 		getrlimit(RLIMIT_MEMLOCK, &s->memlock);
 	}
 	s->keeper_pid = getpid();
-	rlim_t most = s->nofile.rlim_max < MAX_FDS ? s->nofile.rlim_max : MAX_FDS;
-	setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, s->nofile.rlim_max});
+	setrlimit(RLIMIT_NOFILE, &(struct rlimit){s->nofile.rlim_max, s->nofile.rlim_max});
 	return s;
 }
 
@@ -212,6 +211,8 @@ __attribute__((constructor)) static void keep(int argc, char **argv)
 		int64_t born = now(CLOCK_MONOTONIC);
 		int server = syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0, 0, 0, 0);
 		if (server == 0) {
+			// Go raises the limit for itself, and gives its children the one it found.
+			setrlimit(RLIMIT_NOFILE, &s->nofile);
 			sigprocmask(SIG_SETMASK, &none, NULL);
 			return;
 		}

@@ -26,7 +26,7 @@ const (
 	Format = 1
 	// ListenerFD is the server's socket.
 	ListenerFD = C.LISTENER_FD
-	// MaxFDs is above every descriptor that a server can open.
+	// MaxFDs is above every descriptor that a server uses.
 	MaxFDs = C.MAX_FDS
 	// Tick is how often the server must call Beat.
 	Tick = C.TICK_MS * time.Millisecond
@@ -144,12 +144,9 @@ func (k *Keeper) LastWords() string {
 	return string(text[:n])
 }
 
-// InheritedLimits are containerd's values of the limits that a server changes.
-func (k *Keeper) InheritedLimits() map[int]unix.Rlimit {
-	limit := func(l C.struct_rlimit) unix.Rlimit {
-		return unix.Rlimit{Cur: uint64(l.rlim_cur), Max: uint64(l.rlim_max)}
-	}
-	return map[int]unix.Rlimit{unix.RLIMIT_NOFILE: limit(k.shared.nofile), unix.RLIMIT_MEMLOCK: limit(k.shared.memlock)}
+// Memlock is containerd's RLIMIT_MEMLOCK. An earlier server may have raised it.
+func (k *Keeper) Memlock() unix.Rlimit {
+	return unix.Rlimit{Cur: uint64(k.shared.memlock.rlim_cur), Max: uint64(k.shared.memlock.rlim_max)}
 }
 
 // Binary is the name that Upgrade gave the running binary, or zero.

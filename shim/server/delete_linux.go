@@ -67,5 +67,5 @@ func reclaim(ctx context.Context, file *os.File, system System) (task.State, err
 	if err != nil {
 		return task.State{}, err
 	}
-	return reclaimSaved(ctx, saved, system.Platform(kept, nil), files)
+	return reclaimSaved(ctx, saved, system.Platform(kept, unix.Rlimit{}), files)
 }

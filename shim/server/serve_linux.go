@@ -18,9 +18,9 @@ import (
 	"containerd-shim-lifecycle-v2/task/journal"
 )
 
-// NewPlatform makes the platform, given where to keep descriptors and the limits
-// that workloads inherit.
-type NewPlatform func(*keeper.Descriptors, map[int]unix.Rlimit) Platform
+// NewPlatform makes the platform, given where to keep descriptors and the
+// RLIMIT_MEMLOCK that workloads inherit.
+type NewPlatform func(*keeper.Descriptors, unix.Rlimit) Platform
 
 // Platform is a task.Platform that can finish what an earlier server began.
 type Platform interface {
@@ -50,7 +50,7 @@ func Serve(args []string, system System) error {
 	}
 
 	kept := &k.Descriptors
-	platform := system.Platform(kept, k.InheritedLimits())
+	platform := system.Platform(kept, k.Memlock())
 	publisher := &events.Publisher{Dial: func() (net.Conn, error) { return net.Dial("unix", strings.TrimPrefix(s.Events, "unix://")) }}
 	files := newJournalFiles(kept)
 	tasks := task.NewTable(task.Config{

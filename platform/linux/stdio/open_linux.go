@@ -69,7 +69,7 @@ func (s *Streams) openOuter() error {
 // named. Were those to close first, the client would see the streams end.
 func (s *Streams) KeepFifos() {
 	for role, name := range s.outerNames() {
-		if uri, err := parse(name); err == nil && s.fds[role] == 0 && isFifo(uri.Path) {
+		if uri, err := parse(name); err == nil && isFifo(uri.Path) {
 			_ = s.openFifo(role, uri.Path) // Open says what is wrong
 		}
 	}
@@ -80,9 +80,15 @@ func isFifo(path string) bool {
 	return err == nil && info.Mode()&os.ModeNamedPipe != 0
 }
 
-// openFifo opens both ways, so that a client can come and go: a writer that
+// openFifo does nothing if it is open. It opens both ways, so that a client can come and go: a writer that
 // leaves does not end stdin, and output waits for the next reader.
 func (s *Streams) openFifo(role, path string) error {
+	s.mu.Lock()
+	_, open := s.fds[role]
+	s.mu.Unlock()
+	if open {
+		return nil
+	}
 	fd, err := s.store.Open(role, s.spec.Serial, func() (int, error) {
 		return unix.Open(path, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	})
