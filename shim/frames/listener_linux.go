@@ -34,6 +34,7 @@ type Listener struct {
 
 	mu        sync.Mutex
 	inherited []*conn
+	held      int // connections, used or not
 	conns     int
 	accepts   uint64
 }
@@ -199,7 +200,9 @@ func (l *Listener) open(fd int) (*conn, error) {
 	_ = unix.Madvise(memory, unix.MADV_NOHUGEPAGE)
 	c := &conn{File: os.NewFile(uintptr(fd), "ttrpc"), fd: fd, listener: l, ledger: newLedger(memory), answered: map[uint32]func(){}}
 	c.changed.L = &c.mu
-	c.raw, err = c.SyscallConn()
+	if c.raw, err = c.SyscallConn(); err == nil {
+		l.held++
+	}
 	return c, err
 }
 
@@ -208,10 +211,11 @@ func (l *Listener) closed(c *conn, memory []byte) {
 	_ = unix.Munmap(memory)
 	// Should this server die now, the next must not read on from mid-frame.
 	_ = unix.Shutdown(fd, unix.SHUT_RDWR)
-	l.kept.Forget(fd)
-	_ = l.erase(fd)
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.kept.Forget(fd)
+	_ = l.erase(fd)
+	l.held--
 	if c.counted {
 		l.conns--
 	}
@@ -219,11 +223,12 @@ func (l *Listener) closed(c *conn, memory []byte) {
 }
 
 // IfUnused runs f, with no connection coming into use meanwhile, if none is in
-// use. It gives f the number used so far.
+// use and no descriptor is kept but the listener's. It gives f the number used so far.
 func (l *Listener) IfUnused(f func(accepts uint64)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.conns == 0 {
+	const ledgers = 1
+	if l.conns == 0 && l.kept.Held() <= ledgers+l.held {
 		f(l.accepts)
 	}
 }

@@ -71,8 +71,7 @@ func Serve(args []string, system System) error {
 		return err
 	}
 	go live(k, listener, s, func() bool {
-		// The one descriptor that an empty server holds is that of the ledgers.
-		return tasks.Sweep() == 0 && kept.Held() <= 1 && !control.expecting(s.hasBundle)
+		return tasks.Sweep() == 0 && !control.expecting(s.hasBundle)
 	})
 	return api.Serve(context.Background(), listener)
 }
