@@ -35,7 +35,7 @@ func (r *rig) sweep(round func(abandon)) {
 			}
 			return err == nil
 		})
-		delay += node.Size(time.Millisecond+delay/4, 250*time.Microsecond)
+		delay += node.Size(time.Millisecond+delay/4, time.Millisecond)
 	}
 	r.t.Logf("gave up at %d points, the last after %v", rounds, delay)
 }

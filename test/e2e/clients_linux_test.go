@@ -33,6 +33,9 @@ func (r *rig) ctrRun(flag, id, script string) []string {
 	_, err := r.Image(r.ctx, node.BusyboxImage)
 	r.NoError(err)
 	args := []string{"run", flag, "--runtime", node.HandlerUnderTest("").Type, "--cgroup", node.CgroupsPath(id)}
+	if !node.HasControllers() {
+		args = append(args, "--cpu-shares=0")
+	}
 	if node.IsStock() && node.UsesSystemd() {
 		args = append(args, "--runc-systemd-cgroup")
 	}

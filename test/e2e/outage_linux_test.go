@@ -56,10 +56,12 @@ func TestAnExitWhileContainerdIsDownKeepsItsCodeAndTime(t *testing.T) {
 
 func TestAMebibytePerStreamIsTakenWhileContainerdIsDown(t *testing.T) {
 	alone(t, node.Config{}, func(r *rig) {
-		// 165,000 lines are just under 1 MiB.
+		// Counting to 165,000 takes just under 1 MiB. One long line spares CRI a write for each number.
+		line := func(count int) string { return strings.ReplaceAll(counted(count), "\n", " ") + "\n" }
 		const fits, more = 165000, 900000
 		container, pid := r.readyContainer(r.pod(), fmt.Sprintf(`
-			trap 'seq %d | cat; seq %[1]d | cat >&2; echo yes >/taken; seq %d | tr "\n" " "; echo; echo yes >/passed' TERM
+			line() { seq $1 | tr '\n' ' '; echo; }
+			trap 'line %d; line %[1]d >&2; echo yes >/taken; line %d; echo yes >/passed' TERM
 			sleep 9999 & echo ready; wait; wait`, fits, more))
 		root := fmt.Sprintf("/proc/%d/root/", pid)
 		r.StopContainerd()
@@ -70,10 +72,10 @@ func TestAMebibytePerStreamIsTakenWhileContainerdIsDown(t *testing.T) {
 
 		r.NoError(r.StartContainerd(r.ctx))
 		r.await(file(root+"passed"), "yes")
-		want := "ready\n" + counted(fits) + strings.ReplaceAll(counted(more), "\n", " ") + "\n"
+		want := "ready\n" + line(fits) + line(more)
 		r.eventually(func() error {
 			stdout, stderr, err := container.Output(r.ctx)
-			return errors.Join(err, sameText(want, stdout), sameText(counted(fits), stderr))
+			return errors.Join(err, sameText(want, stdout), sameText(line(fits), stderr))
 		})
 	})
 }
