@@ -293,25 +293,39 @@ func TestACreateCutShortByACrashIsRedone(t *testing.T) {
 
 func TestACrashLoopBacksOffWhileTheTaskRuns(t *testing.T) {
 	skipOnStock(t)
-	alone(t, node.Config{}, func(r *rig) {
-		r.outlives(func(task *node.Task) {
-			parent, seen := r.pair(task)[keeper], map[int]bool{}
-			period := node.Size(2*time.Second, 30*time.Second)
-			for start := time.Now(); time.Since(start) < period; time.Sleep(time.Millisecond) {
-				for child := range strings.FieldsSeq(r.read(fmt.Sprintf("/proc/%d/task/%[1]d/children", parent))) {
-					pid, err := strconv.Atoi(child)
-					r.NoError(err)
-					if process, _ := node.FindProcess(pid); serves(process) {
-						seen[pid] = true
-						_ = syscall.Kill(pid, syscall.SIGKILL)
-					}
-				}
-			}
-			r.t.Logf("%d servers in %v", len(seen), period)
-			r.Greater(len(seen), 1)
-			r.Less(len(seen), int(period/(50*time.Millisecond)))
+	inParallel(t)
+	// The keeper's pause grows to this within a dozen deaths.
+	for signal, pause := range map[syscall.Signal]time.Duration{syscall.SIGABRT: 2 * time.Second, syscall.SIGKILL: 40 * time.Millisecond} {
+		t.Run(signal.String(), func(t *testing.T) {
+			alone(t, node.Config{}, func(r *rig) {
+				r.outlives(func(task *node.Task) {
+					period := node.Size(2*time.Second, 30*time.Second)
+					servers := r.endEveryServer(r.pair(task)[keeper], signal, period)
+					r.t.Logf("%d servers in %v", servers, period)
+					r.Greater(servers, 1)
+					r.Less(servers, 15+int(period/pause))
+					r.pair(task)
+				})
+			})
 		})
-	})
+	}
+}
+
+// endEveryServer signals each server of a keeper as it appears, and returns how many did.
+func (r *rig) endEveryServer(keeperPid int, signal syscall.Signal, period time.Duration) int {
+	r.t.Helper()
+	seen := map[int]bool{}
+	for start := time.Now(); time.Since(start) < period; time.Sleep(time.Millisecond) {
+		for child := range strings.FieldsSeq(r.read(fmt.Sprintf("/proc/%d/task/%[1]d/children", keeperPid))) {
+			pid, err := strconv.Atoi(child)
+			r.NoError(err)
+			if process, _ := node.FindProcess(pid); serves(process) && !seen[pid] {
+				seen[pid] = true
+				_ = syscall.Kill(pid, signal)
+			}
+		}
+	}
+	return len(seen)
 }
 
 func TestKillingEveryShimProcessOrphansNothing(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -160,17 +161,19 @@ func TestSIGKILLEndsATaskHoweverItIsFrozen(t *testing.T) {
 }
 
 // forker leaves children that keep forking, and exits with 42 on SIGTERM.
-const forker = `for i in 1 2 3; do (while :; do sleep 9999 & usleep 10000; done) >/dev/null 2>&1 & done; usleep 100000; ` + untilTerm
+const forker = `for i in $(seq 100); do sleep 9999 & done >/dev/null 2>&1
+	for i in 1 2 3; do (while :; do sleep 9999 & usleep 10000; done) >/dev/null 2>&1 & done; ` + untilTerm
 
 func TestNoProcessOutlivesTheExitInASharedPidNamespace(t *testing.T) {
 	r := shared(t)
 	r.sub("the host's", func(r *rig) {
 		hostPids := oci.WithHostNamespace(specs.PIDNamespace)
 		neighbour, task := r.run(shell(idle, hostPids)), r.runReady(shell(forker, hostPids))
-		code := r.waitLater(task)
-		r.NoError(task.Kill(r.ctx, syscall.SIGTERM))
+		code, procs := r.waitLater(task), file(r.cgroupDir(task.Pid(), "freezer")+"/cgroup.procs")
+		r.NotEmpty(procs())
+		r.NoError(syscall.Kill(int(task.Pid()), syscall.SIGTERM))
 		r.Equal(42, code())
-		r.Zero(len(members(task.ID())), "processes alive when the exit was told")
+		r.Zero(strings.Count(procs(), "\n"), "processes alive when the exit was told")
 		r.True(alive(int(neighbour.Pid())))
 	})
 	r.sub("a pod's", func(r *rig) {
