@@ -34,7 +34,10 @@ func (t *Task) Kill(ctx context.Context, execID string, sig Signal, all bool) (w
 	if p.Pid == 0 {
 		// With a process on its way, follow delivers the signal.
 		if sig != 0 && p.Phase == Created {
-			t.conclude(p, Exit{Code: signalCode(sig), Signal: sig, At: kill.At, Cause: CauseKillRequest})
+			t.conclude(p, killedUnborn(sig))
+		}
+		if sig == SIGKILL {
+			p.interrupt()
 		}
 		return false, nil
 	}
@@ -49,6 +52,17 @@ func (t *Task) Kill(ctx context.Context, execID string, sig Signal, all bool) (w
 	}
 	// The cause is quoted, not wrapped: its kind must not read as "no such task".
 	return false, fmt.Errorf("process %d is alive and cannot be sent signal %d: %s", p.Pid, sig, err.Error())
+}
+
+func killedUnborn(sig Signal) Exit {
+	return Exit{Code: signalCode(sig), Signal: sig, At: time.Now(), Cause: CauseKillRequest}
+}
+
+// interrupt keeps a Start that hangs from holding up a SIGKILL.
+func (p *process) interrupt() {
+	if system, ok := p.system.(Interrupter); ok && p.Phase == Starting {
+		system.Interrupt()
+	}
 }
 
 // reach says whether a kill goes beyond the process. CRI ends a probe that timed

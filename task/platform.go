@@ -35,6 +35,13 @@ type Process interface {
 	Remove() error
 }
 
+// Interrupter is a Process whose Start can hang before there is a pid to signal.
+type Interrupter interface {
+	// Interrupt kills what Start has made, without waiting. Start then returns the
+	// pid, or an error that is context.Canceled.
+	Interrupt()
+}
+
 // Container is a container and, as a Process, its init.
 type Container interface {
 	Process

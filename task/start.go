@@ -152,6 +152,9 @@ func (t *Task) start(p *process) {
 	}
 	p.Phase, p.busy = Starting, true
 	t.commit(p)
+	if p.asked(SIGKILL) { // of an earlier server
+		p.interrupt()
+	}
 	go t.locked(func() { t.runStart(p) })
 }
 
@@ -177,7 +180,11 @@ func (t *Task) runStart(p *process) {
 	case err != nil:
 		t.destroy(p)
 	}
-	if err != nil && p.Pid == 0 {
+	switch {
+	case p.Pid != 0:
+	case errors.Is(err, context.Canceled):
+		t.conclude(p, killedUnborn(SIGKILL))
+	case err != nil:
 		t.conclude(p, neverRan())
 	}
 }

@@ -1,6 +1,7 @@
 package linux
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -19,10 +20,13 @@ import (
 type execProcess struct {
 	process
 	container *container
+	wanted    context.Context // until Interrupt
+	cancel    context.CancelFunc
 }
 
 func (c *container) Exec(record task.Record) task.Process {
 	e := &execProcess{container: c}
+	e.wanted, e.cancel = context.WithCancel(context.Background())
 	e.takeUp(c.Platform, &record, c.drain)
 	if record.Phase == task.Starting {
 		e.streams.KeepFifos()
@@ -38,12 +42,21 @@ func (e *execProcess) Start() (int, error) {
 		}
 		e.dropHandle()
 	}
-	if err := inBundle(context.Background(), e.spec.Bundle, e.spawn); err != nil {
+	if err := inBundle(e.wanted, e.spec.Bundle, e.spawn); err != nil {
 		e.dropHandle()
 		e.streams.End()
+		if e.wanted.Err() != nil {
+			err = fmt.Errorf("the exec was killed as it started: %w", e.wanted.Err())
+		}
 		return 0, err
 	}
 	return e.handle.Load().Pid, errors.Join(e.streams.TakeTerminal(), e.awaitProgram())
+}
+
+// Interrupt implements task.Interrupter.
+func (e *execProcess) Interrupt() {
+	e.cancel()
+	go func() { _ = e.Signal(task.SIGKILL, true) }()
 }
 
 func (e *execProcess) spawn() error {
@@ -82,7 +95,8 @@ func (e *execProcess) admit(pid int) error {
 	if err == nil {
 		e.handle.Store(handle)
 	}
-	return err
+	// An Interrupt either comes before this or finds the handle.
+	return cmp.Or(err, e.wanted.Err())
 }
 
 func (e *execProcess) Watch(ended func(task.Status)) {
