@@ -118,13 +118,7 @@ func TestAnExitIsToldWhileNobodyReadsStdinOrStdout(t *testing.T) {
 		Args: node.Shell("yes; true"),
 		IO:   r.Streams(cio.WithStreams(strings.NewReader(counted(900000)), reader, reader)),
 	})
-	r.await(func() string {
-		var waits strings.Builder
-		for _, member := range members(task.ID()) {
-			waits.WriteString(file(fmt.Sprintf("/proc/%d/wchan", member.Pid))())
-		}
-		return waits.String()
-	}, "pipe_w")
+	r.await(func() string { return waitChannels(task.ID()) }, "pipe_w")
 	r.within(1500*time.Millisecond, "Kill, Wait and Delete", func() {
 		r.NoError(task.Kill(r.ctx, syscall.SIGKILL))
 		r.Equal(killed, r.wait(task))

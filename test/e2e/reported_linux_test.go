@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -97,24 +98,51 @@ func TestAMemoryLimitTooSmallToStartLeavesNothing(t *testing.T) {
 	_ = r.refused(shell("true", oci.WithMemoryLimit(16<<10), oci.WithMemorySwap(16<<10)))
 }
 
-// opencontainers/runc#1432
-func TestKillEndsATaskWhoseExecIsStuckStarting(t *testing.T) {
-	r := shared(t)
+// stuckExec returns an exec whose Start hangs, and a check that the Start has returned.
+func (r *rig) stuckExec() (task *node.Task, process containerd.Process, returned func()) {
+	r.t.Helper()
 	// The runtime looks up the user's home, and opening a fifo blocks.
-	task := r.runReady(shell("rm /etc/passwd; mkfifo /etc/passwd; " + untilTerm))
+	task = r.runReady(shell("rm /etc/passwd; mkfifo /etc/passwd; " + untilTerm))
 	process, err := task.NewExec(r.ctx, cio.NullIO, "true")
 	r.NoError(err)
 	started := make(chan error, 1)
-	go func() { started <- process.Start(r.patient()) }()
-	r.awaitMembers(task.ID(), 3)
-	time.Sleep(200 * time.Millisecond)
+	go func() { started <- process.Start(r.ctx) }()
+	r.await(func() string { return waitChannels(task.ID()) }, "wait_for_partner")
+	return task, process, func() { r.NotErrorIs(<-started, context.DeadlineExceeded) }
+}
 
+// opencontainers/runc#1432
+func TestKillEndsATaskWhoseExecIsStuckStarting(t *testing.T) {
+	r := shared(t)
+	task, _, returned := r.stuckExec()
 	r.within(time.Second, "State, Kill and Wait", func() {
 		r.Equal(containerd.Running, r.status(task))
 		r.NoError(task.Kill(r.patient(), syscall.SIGKILL))
 		r.Equal(killed, r.wait(task))
 	})
-	r.NotErrorIs(<-started, context.DeadlineExceeded)
+	returned()
+}
+
+func TestKillEndsAnExecThatIsStuckStarting(t *testing.T) {
+	r := shared(t)
+	task, process, returned := r.stuckExec()
+	r.NoError(process.Kill(r.patient(), syscall.SIGKILL))
+	r.Equal(killed, r.wait(process))
+	returned()
+	r.awaitMembers(task.ID(), 2)
+	r.Equal(containerd.Running, r.status(task))
+}
+
+// containerd/containerd#9423
+func TestStdinClosedBeforeTheStartIsDeliveredAndEnds(t *testing.T) {
+	r := shared(t)
+	var output node.Buffer
+	process, err := r.run(shell(idle)).NewExec(r.ctx, r.Streams(cio.WithStreams(strings.NewReader("short\n"), &output, &output)), "cat")
+	r.NoError(err)
+	r.NoError(process.CloseIO(r.ctx, containerd.WithStdinCloser))
+	r.NoError(process.Start(r.ctx))
+	r.Zero(r.finish(process))
+	r.Equal("short\n", output.String())
 }
 
 // opencontainers/runc#3448

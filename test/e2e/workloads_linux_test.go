@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -243,6 +244,18 @@ func members(id string) []node.Process {
 	return slices.DeleteFunc(node.Processes(), func(p node.Process) bool {
 		return !strings.Contains(p.Cgroup, id) || p.State == "Z" || p.State == "X"
 	})
+}
+
+// waitChannels names the kernel functions in which a container's threads sleep.
+func waitChannels(id string) string {
+	var names []string
+	for _, member := range members(id) {
+		paths, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/wchan", member.Pid))
+		for _, path := range paths {
+			names = append(names, file(path)())
+		}
+	}
+	return strings.Join(names, " ")
 }
 
 func (r *rig) awaitMembers(id string, count int) {
