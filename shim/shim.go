@@ -37,15 +37,11 @@ func run(system server.System) error {
 	}
 	switch command.Action {
 	case "start":
-		start, err := bootstrap.ReadStart(command, os.Stdin)
+		err := findServer(command)
 		if err != nil {
-			return err
+			server.Refuse(command, err)
 		}
-		address, err := server.Find(start)
-		if err != nil {
-			return err
-		}
-		return start.Answer(os.Stdout, address)
+		return err
 	case "delete":
 		state, err := server.Delete(command, system)
 		if err != nil {
@@ -58,4 +54,16 @@ func run(system server.System) error {
 		return server.SelfTest(command.Args, system)
 	}
 	return fmt.Errorf("this program is run by containerd: set runtime_type = %q", bootstrap.RuntimeName)
+}
+
+func findServer(command bootstrap.Command) error {
+	start, err := bootstrap.ReadStart(command, os.Stdin)
+	if err != nil {
+		return err
+	}
+	address, err := server.Find(start)
+	if err != nil {
+		return err
+	}
+	return start.Answer(os.Stdout, address)
 }

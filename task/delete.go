@@ -33,7 +33,7 @@ func (t *Task) Delete(ctx context.Context, execID string) (Record, error) {
 func (t *Task) Reclaim(ctx context.Context) (Record, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.removeAndWait(ctx, t.init, t.cleaned)
+	return t.removeAndWait(ctx, t.init, func() bool { return t.init.Archived })
 }
 
 func (t *Task) removeAndWait(ctx context.Context, p *process, done func() bool) (Record, error) {
@@ -65,7 +65,7 @@ func (t *Task) runRemove(p *process) {
 
 	// CRI shows a container as running until Delete answers, so a slow hook, a
 	// slow systemd or a slow logger gets only so long.
-	answer := time.AfterFunc(t.config.Bounds.CleanUp, func() { t.locked(func() { t.markDeleted(p) }) })
+	answer := time.AfterFunc(t.config.Bounds.CleanUp, func() { t.locked(func() { t.answerEarly(p) }) })
 	defer answer.Stop()
 	if p == t.init {
 		_ = t.awaitPrevious(context.Background(), (*Task).cleaned)
@@ -79,6 +79,14 @@ func (t *Task) runRemove(p *process) {
 	p.CleanedAt = time.Now()
 	if !t.markDeleted(p) {
 		t.commit(p)
+	}
+	t.archive(p)
+}
+
+// answerEarly deletes a process whose clean-up goes on, and may never end.
+func (t *Task) answerEarly(p *process) {
+	if t.markDeleted(p) {
+		go t.config.Witness.Archive(p.snapshot())
 	}
 }
 
@@ -157,4 +165,4 @@ func (t *Task) sweep() (over bool) {
 	return true
 }
 
-func (p *process) finished() bool { return !p.CleanedAt.IsZero() && len(p.Owed) == 0 }
+func (p *process) finished() bool { return p.Archived && len(p.Owed) == 0 }

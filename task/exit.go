@@ -113,6 +113,7 @@ func (t *Task) conclude(p *process, exit Exit) {
 	} else {
 		t.commit(p)
 	}
+	t.config.Witness.Exited(&p.Record)
 	close(p.told)
 }
 

@@ -90,6 +90,11 @@ func (s *State) asked(sig Signal) bool {
 	return slices.ContainsFunc(s.Kills, func(k Kill) bool { return k.Signal == sig })
 }
 
+// AskedToEnd reports whether a signal that ends a process was asked for.
+func (s *State) AskedToEnd() bool {
+	return slices.ContainsFunc([]Signal{SIGINT, SIGQUIT, SIGKILL, SIGTERM}, s.asked)
+}
+
 // reportIfStuck names what keeps a killed process alive. It stays running
 // until the system says otherwise.
 func (t *Task) reportIfStuck(p *process) {

@@ -30,6 +30,7 @@ type Spec struct {
 	Serial     uint64
 	InitSerial uint64
 
+	Names  Names `json:",omitzero"`
 	Bundle string
 	Stdio  Stdio
 
@@ -99,6 +100,7 @@ type State struct {
 	Removing  bool      `json:",omitempty"` // clean-up was asked for
 	DeletedAt time.Time `json:",omitzero"`  // Delete has its answer
 	CleanedAt time.Time `json:",omitzero"`  // nothing is left on the system
+	Archived  bool      `json:",omitempty"` // the Witness has the record
 
 	Owed []Notice `json:",omitempty"` // events that containerd has yet to receive
 }

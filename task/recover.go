@@ -75,6 +75,8 @@ func (t *Task) resume(trustStarts bool) {
 		}
 		if p.Removing && p.CleanedAt.IsZero() {
 			go t.locked(func() { t.runRemove(p) })
+		} else if p.Removing && !p.Archived {
+			go t.locked(func() { t.archive(p) })
 		}
 	}
 }

@@ -80,7 +80,7 @@ func (t *Task) Exec(execID string, stdio Stdio, ociProcess []byte) error {
 	record := Record{
 		Spec{
 			Key: t.init.Key, ExecID: execID, Serial: newSerial(), InitSerial: t.init.Serial,
-			Bundle: t.init.Bundle, Stdio: stdio, Process: ociProcess,
+			Names: t.init.Names, Bundle: t.init.Bundle, Stdio: stdio, Process: ociProcess,
 		},
 		State{Phase: Created, CreatedAt: time.Now()},
 	}

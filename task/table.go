@@ -22,6 +22,7 @@ type Config struct {
 	// Publish returns when containerd has the event. A task's events come one
 	// at a time, in order.
 	Publish func(Event)
+	Witness Witness // optional
 	Bounds  Bounds
 }
 
@@ -55,6 +56,9 @@ type Table struct {
 
 // NewTable returns an empty table.
 func NewTable(config Config) *Table {
+	if config.Witness == nil {
+		config.Witness = nobody{}
+	}
 	return &Table{config: config, named: map[Key]*Task{}, all: map[*Task]struct{}{}, reserved: map[Key]bool{}}
 }
 
@@ -84,6 +88,9 @@ func (tb *Table) Create(ctx context.Context, spec Spec) (int, error) {
 	}
 	t, err := tb.add(spec, previous)
 	if err != nil {
+		if !errdefs.IsAlreadyExists(err) {
+			tb.Refuse(spec, err)
+		}
 		return 0, err
 	}
 	return t.create(ctx, spec)

@@ -106,23 +106,6 @@ func ReadStart(c Command, stdin io.Reader) (Start, error) {
 	return start, nil
 }
 
-// Pod returns the name that the task shares with the rest of its pod.
-func (s Start) Pod() (string, error) {
-	text, err := os.ReadFile(filepath.Join(s.Bundle, "config.json"))
-	if err != nil {
-		return "", err
-	}
-	var spec struct{ Annotations map[string]string }
-	// A spec that does not parse is for Create to refuse, with the right code.
-	_ = json.Unmarshal(text, &spec)
-	for _, key := range []string{"io.containerd.runc.v2.group", "io.kubernetes.cri.sandbox-id"} {
-		if group, ok := spec.Annotations[key]; ok {
-			return group, nil
-		}
-	}
-	return s.ID, nil
-}
-
 // Answer tells containerd where the server listens.
 func (s Start) Answer(stdout io.Writer, address string) error {
 	if !s.legacy {

@@ -38,14 +38,15 @@ type control struct {
 	expected map[task.Key]time.Time
 }
 
-// newAPI returns a ttrpc server for containerd and for the shim's commands.
-func newAPI(binary string, tasks *task.Table, joined func()) (*ttrpc.Server, *control, error) {
+// newAPI returns a ttrpc server for containerd, the shim's commands and lifecyclectl.
+func newAPI(binary string, inspect *inspector, joined func()) (*ttrpc.Server, *control, error) {
 	server, err := ttrpc.NewServer()
 	if err != nil {
 		return nil, nil, err
 	}
-	c := &control{tasks: tasks, joined: joined, expected: map[task.Key]time.Time{}}
-	(&service.Service{Tasks: tasks, Binary: binary, Arrived: c.arrived}).Register(server)
+	c := &control{tasks: inspect.tasks, joined: joined, expected: map[task.Key]time.Time{}}
+	(&service.Service{Tasks: c.tasks, Meter: &inspect.Meter, Binary: binary, Arrived: c.arrived}).Register(server)
+	inspect.register(server)
 	server.RegisterService(controlService, &ttrpc.ServiceDesc{Methods: map[string]ttrpc.Method{
 		methodJoin:    service.Method(c.join),
 		methodReclaim: service.Method(c.reclaim),

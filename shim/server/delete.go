@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"containerd-shim-lifecycle-v2/shim/bootstrap"
 	"containerd-shim-lifecycle-v2/task"
 )
 
@@ -18,8 +19,10 @@ func neverCreated() task.State {
 }
 
 // reclaimSaved is a server for one task and one call. containerd sends the events.
-func reclaimSaved(ctx context.Context, saved task.Saved, platform task.Platform, files task.Journal) (task.State, error) {
-	tasks := task.NewTable(task.Config{Platform: platform, Journal: files, Publish: func(task.Event) {}, Bounds: task.DefaultBounds})
+func reclaimSaved(ctx context.Context, c bootstrap.Command, saved task.Saved, platform task.Platform, files task.Journal) (task.State, error) {
+	tasks := task.NewTable(task.Config{
+		Platform: platform, Journal: files, Publish: func(task.Event) {}, Witness: newWitness(c.Containerd), Bounds: task.DefaultBounds,
+	})
 	saved.Record.Removing = true // so that nothing is started
 	tasks.Load([]task.Saved{saved})
 	tasks.Resume(false)

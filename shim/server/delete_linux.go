@@ -25,7 +25,7 @@ func Delete(c bootstrap.Command, system System) (task.State, error) {
 	defer cancel()
 	file, err := os.OpenFile(filepath.Join(c.Bundle, journal.Name), os.O_RDWR, 0)
 	if errors.Is(err, fs.ErrNotExist) {
-		removeDeadSocket(c.Bundle)
+		removeDeadSocket(c)
 		return neverCreated(), nil
 	}
 	if err != nil {
@@ -44,8 +44,8 @@ func Delete(c bootstrap.Command, system System) (task.State, error) {
 			time.Sleep(10 * time.Millisecond) // it may be dying, and then the lock comes free
 		}
 	}
-	removeDeadSocket(c.Bundle)
-	return reclaim(ctx, file, system)
+	removeDeadSocket(c)
+	return reclaim(ctx, c, file, system)
 }
 
 func askServer(ctx context.Context, c bootstrap.Command) error {
@@ -60,12 +60,12 @@ func askServer(ctx context.Context, c bootstrap.Command) error {
 	return call(ctx, conn, methodReclaim, c.Key, c.Debug)
 }
 
-func reclaim(ctx context.Context, file *os.File, system System) (task.State, error) {
+func reclaim(ctx context.Context, c bootstrap.Command, file *os.File, system System) (task.State, error) {
 	kept := keeper.Unkept()
 	files := journal.Journal{Holder: newJournalFiles(kept)}
 	saved, err := files.Load(file)
 	if err != nil {
 		return task.State{}, err
 	}
-	return reclaimSaved(ctx, saved, system.Platform(kept, unix.Rlimit{}), files)
+	return reclaimSaved(ctx, c, saved, system.Platform(kept, unix.Rlimit{}), files)
 }

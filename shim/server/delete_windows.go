@@ -34,8 +34,11 @@ func Delete(c bootstrap.Command, system System) (task.State, error) {
 				return task.State{}, err
 			}
 			// The task's server is dead, even if its pod has a new one.
+			if address, err := bootstrap.ServerOf(c.Bundle); err == nil && errors.Is(askErr, fs.ErrNotExist) {
+				signOutDead(c, address)
+			}
 			files := journal.Unheld{}
-			return reclaimSaved(ctx, files.Load(record), system.Platform(listenProtected), files)
+			return reclaimSaved(ctx, c, files.Load(record), system.Platform(listenProtected), files)
 		case ctx.Err() != nil:
 			return answerDespite(record.State, errors.Join(ctx.Err(), err, askErr))
 		case asked:

@@ -43,7 +43,9 @@ func Serve(args []string, system System) error {
 		return err
 	}
 	logToContainerd(s)
+	seen := newWitness(s.Containerd)
 	if words := k.LastWords(); words != "" {
+		_ = seen.book.SaveCrash(s.shortName(), words) // the log has them too
 		log.L.WithField("stderr", words).Warn("the server failed and was restarted")
 	} else if k.Restarts() > 0 {
 		log.L.WithField("restarts", k.Restarts()).Debug("the server was restarted")
@@ -54,7 +56,7 @@ func Serve(args []string, system System) error {
 	publisher := &events.Publisher{Dial: func() (net.Conn, error) { return net.Dial("unix", strings.TrimPrefix(s.Events, "unix://")) }}
 	files := newJournalFiles(kept)
 	tasks := task.NewTable(task.Config{
-		Platform: platform, Journal: journal.Journal{Holder: files}, Publish: publisher.Publish, Bounds: task.DefaultBounds,
+		Platform: platform, Journal: journal.Journal{Holder: files}, Publish: publisher.Publish, Witness: seen, Bounds: task.DefaultBounds,
 	})
 	listener, err := frames.Listen(kept, keeper.ListenerFD, k.Faults() > 0)
 	if err != nil {
@@ -66,11 +68,13 @@ func Serve(args []string, system System) error {
 	tasks.Resume(k.Faults() < 2)
 
 	u := &upgrader{keeper: k, tasks: tasks, sealed: s.Pod == "", running: cmp.Or(k.Binary(), s.Binary)}
-	api, control, err := newAPI(os.Args[0], tasks, u.upgrade)
+	inspect := &inspector{witness: seen, tasks: tasks, settings: s, system: system, host: u.describe, upgrade: u.insist}
+	inspect.signIn(listener.Addr().String())
+	api, control, err := newAPI(os.Args[0], inspect, u.offer)
 	if err != nil {
 		return err
 	}
-	go live(k, listener, s, func() bool {
+	go live(k, listener, s, inspect.signOut, func() bool {
 		return tasks.Sweep() == 0 && !control.expecting(s.hasBundle)
 	})
 	return api.Serve(context.Background(), listener)
@@ -78,7 +82,7 @@ func Serve(args []string, system System) error {
 
 // live beats for as long as empty, which takes the server's locks, returns. It
 // ends the server when that has been empty for long enough.
-func live(k *keeper.Keeper, listener *frames.Listener, s settings, empty func() bool) {
+func live(k *keeper.Keeper, listener *frames.Listener, s settings, leaving func(), empty func() bool) {
 	// A start command that an earlier server answered may be on its way.
 	leaveAt, linger := time.Now().Add(nodeLinger), nodeLinger
 	if s.Pod != "" {
@@ -93,7 +97,10 @@ func live(k *keeper.Keeper, listener *frames.Listener, s settings, empty func() 
 				if accepts == seen {
 					stay = leaveAt
 					if time.Now().After(leaveAt) {
-						k.Leave(func() { _ = os.Remove(listener.Addr().String()) })
+						k.Leave(func() {
+							leaving()
+							_ = os.Remove(listener.Addr().String())
+						})
 					}
 				}
 				seen = accepts

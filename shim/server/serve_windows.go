@@ -38,11 +38,13 @@ func Serve(args []string, system System) error {
 	}
 	platform := system.Platform(listenProtected)
 	publisher := &events.Publisher{Dial: func() (net.Conn, error) { return dial(s.Events) }}
+	seen := newWitness(s.Containerd)
 	tasks := task.NewTable(task.Config{
-		Platform: platform, Journal: journal.Unheld{}, Publish: publisher.Publish, Bounds: task.DefaultBounds,
+		Platform: platform, Journal: journal.Unheld{}, Publish: publisher.Publish, Witness: seen, Bounds: task.DefaultBounds,
 	})
 	joined := make(chan struct{}, 1)
-	api, control, err := newAPI(os.Args[0], tasks, func() {
+	inspect := &inspector{witness: seen, tasks: tasks, settings: s, system: system, host: describeHost(), upgrade: cannotUpgrade}
+	api, control, err := newAPI(os.Args[0], inspect, func() {
 		select {
 		case joined <- struct{}{}:
 		default:
@@ -56,12 +58,13 @@ func Serve(args []string, system System) error {
 		return err
 	}
 	logToContainerd(s, flags.Arg(0))
+	inspect.signIn(s.pipe())
 	// The handle's number will be reused, and the runtime writes a panic to whatever it names.
 	_ = windows.SetStdHandle(windows.STD_ERROR_HANDLE, 0)
 	_ = os.Stderr.Close()
 
 	listener := &countingListener{Listener: pipe}
-	go leaveWhen(listener, joined, func() bool {
+	go leaveWhen(listener, joined, inspect.signOut, func() bool {
 		return tasks.Sweep() == 0 && !control.expecting(s.hasBundle) && !platform.Delivering()
 	})
 	return api.Serve(context.Background(), listener)
@@ -73,7 +76,7 @@ func listenProtected(name string) (net.Listener, string, error) {
 }
 
 // leaveWhen ends the server once it is empty and nobody is connected.
-func leaveWhen(listener *countingListener, joined <-chan struct{}, empty func() bool) {
+func leaveWhen(listener *countingListener, joined <-chan struct{}, leaving func(), empty func() bool) {
 	select {
 	case <-joined:
 	case <-time.After(expectFor): // the start command has died
@@ -82,6 +85,7 @@ func leaveWhen(listener *countingListener, joined <-chan struct{}, empty func() 
 		if empty() {
 			listener.ifUnused(func() {
 				if empty() {
+					leaving()
 					os.Exit(0)
 				}
 			})

@@ -38,15 +38,17 @@ func bind(path string) (listener *os.File, conn net.Conn, err error) {
 }
 
 // removeDeadSocket clears up after a server that had no chance to.
-func removeDeadSocket(bundle string) {
-	path, err := socketOf(bundle)
+func removeDeadSocket(c bootstrap.Command) {
+	path, err := socketOf(c.Bundle)
 	if err != nil {
 		return
 	}
 	if unlock, err := lockSockets(path); err == nil {
 		defer unlock()
-		if conn, _ := dialOrRemove(path); conn != nil {
+		if conn, err := dialOrRemove(path); conn != nil {
 			_ = conn.Close()
+		} else if err == nil {
+			signOutDead(c, path)
 		}
 	}
 }

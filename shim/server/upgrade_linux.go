@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -88,16 +89,34 @@ type upgrader struct {
 	running uint64
 
 	mu       sync.Mutex
-	rejected uint64
+	rejected atomic.Pointer[rejection]
+}
+
+// rejection is why a binary was turned down.
+type rejection struct {
+	binary uint64
+	reason error
+}
+
+// offer upgrades if there is a binary that has not been tried yet.
+func (u *upgrader) offer() { _ = u.upgrade() }
+
+// insist gives a binary that was turned down another try.
+func (u *upgrader) insist() error {
+	u.rejected.Store(nil)
+	return u.upgrade()
 }
 
 // upgrade does not return if it succeeds: the next server answers its caller.
-func (u *upgrader) upgrade() {
+func (u *upgrader) upgrade() error {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	info, err := os.Stat(os.Args[0])
-	if err != nil || nameOf(info) == u.running || nameOf(info) == u.rejected {
-		return
+	if err != nil || nameOf(info) == u.running {
+		return err
+	}
+	if last := u.rejected.Load(); last != nil && last.binary == nameOf(info) {
+		return last.reason
 	}
 	next, err := openBinary(os.Args[0], u.sealed)
 	if err == nil {
@@ -105,15 +124,17 @@ func (u *upgrader) upgrade() {
 		err = u.test(next)
 	}
 	if err != nil {
-		u.rejected = nameOf(info)
 		log.L.WithError(err).WithField("binary", os.Args[0]).Warn("the new binary failed its self-test, so the old one serves on")
-		return
+		err = fmt.Errorf("the new binary failed its self-test: %w", err)
+		u.rejected.Store(&rejection{nameOf(info), err})
+		return err
 	}
 	log.L.WithField("binary", os.Args[0]).Info("moving the server to the new binary")
 	for until := time.Now().Add(settleWithin); time.Now().Before(until) && slices.ContainsFunc(u.tasks.Tasks(), (*task.Task).Busy); {
 		time.Sleep(2 * time.Millisecond)
 	}
 	u.keeper.Upgrade(next.File, next.name)
+	return nil
 }
 
 func (u *upgrader) test(next binary) error {

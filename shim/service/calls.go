@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"containerd-shim-lifecycle-v2/shim/bootstrap"
 	"containerd-shim-lifecycle-v2/shim/options"
 	"containerd-shim-lifecycle-v2/shim/receipt"
 	"containerd-shim-lifecycle-v2/task"
@@ -24,16 +25,17 @@ import (
 func (s *Service) create(ctx context.Context, key task.Key, r *api.CreateTaskRequest) (*api.CreateTaskResponse, error) {
 	defer s.Arrived(key)
 	opts, err := options.Parse(r.GetOptions())
-	if err != nil {
-		return nil, err
-	}
-	if err := s.claim(r.GetBundle()); err != nil {
-		return nil, err
+	if err == nil {
+		err = s.claim(r.GetBundle())
 	}
 	receipt.Withdraw(r.GetBundle())
 	spec := task.Spec{
-		Key: key, Bundle: r.GetBundle(), Stdio: stdioOf(r), Options: opts.Options,
+		Key: key, Names: bootstrap.NamesOf(r.GetBundle()), Bundle: r.GetBundle(), Stdio: stdioOf(r), Options: opts.Options,
 		Checkpoint: r.GetCheckpoint(), ParentCheckpoint: r.GetParentCheckpoint(),
+	}
+	if err != nil {
+		s.Tasks.Refuse(spec, err)
+		return nil, err
 	}
 	for _, m := range r.GetRootfs() {
 		spec.Rootfs = append(spec.Rootfs, task.Mount{Type: m.GetType(), Source: m.GetSource(), Target: m.GetTarget(), Options: m.GetOptions()})
@@ -76,8 +78,11 @@ func exec(_ context.Context, t *task.Task, r *api.ExecProcessRequest) (*emptypb.
 	return done(t.Exec(r.GetExecID(), stdioOf(r), r.GetSpec().GetValue()))
 }
 
-func kill(ctx context.Context, t *task.Task, r *api.KillRequest) (*emptypb.Empty, error) {
-	_, err := t.Kill(ctx, r.GetExecID(), task.Signal(r.GetSignal()), r.GetAll())
+func (s *Service) kill(ctx context.Context, t *task.Task, r *api.KillRequest) (*emptypb.Empty, error) {
+	wasGone, err := t.Kill(ctx, r.GetExecID(), task.Signal(r.GetSignal()), r.GetAll())
+	if wasGone {
+		s.Meter.KillOfDead()
+	}
 	return done(err)
 }
 

@@ -5,6 +5,7 @@ package service
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
@@ -12,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"containerd-shim-lifecycle-v2/shim/report"
 	"containerd-shim-lifecycle-v2/task"
 )
 
@@ -21,6 +23,7 @@ const NamespaceKey = "containerd-namespace-ttrpc"
 // Service answers containerd.
 type Service struct {
 	Tasks *task.Table
+	Meter *report.Meter
 	// Binary is the path by which containerd runs this shim.
 	Binary string
 	// Arrived is told when containerd, having been sent here, creates the task
@@ -37,7 +40,7 @@ func (s *Service) Register(server *ttrpc.Server) {
 		"Shutdown":   Method(s.shutdown),
 		"Start":      Method(onTask(s, start)),
 		"Exec":       Method(onTask(s, exec)),
-		"Kill":       Method(onTask(s, kill)),
+		"Kill":       Method(onTask(s, s.kill)),
 		"Wait":       Method(onTask(s, wait)),
 		"State":      Method(onTask(s, state)),
 		"Delete":     Method(onTask(s, remove)),
@@ -50,8 +53,22 @@ func (s *Service) Register(server *ttrpc.Server) {
 		"CloseIO":    Method(onTask(s, closeIO)),
 		"Checkpoint": Method(onTask(s, checkpoint)),
 	}}
+	for name, method := range desc.Methods {
+		if name != "Wait" { // which takes as long as the workload
+			desc.Methods[name] = s.timed(name, method)
+		}
+	}
 	server.RegisterService("containerd.task.v2.Task", desc)
 	server.RegisterService("containerd.task.v3.Task", desc)
+}
+
+func (s *Service) timed(name string, method ttrpc.Method) ttrpc.Method {
+	return func(ctx context.Context, unmarshal func(any) error) (any, error) {
+		began := time.Now()
+		response, err := method(ctx, unmarshal)
+		s.Meter.Call(name, time.Since(began), err != nil)
+		return response, err
+	}
 }
 
 // Request is a pointer to a message that names a task.

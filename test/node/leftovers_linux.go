@@ -21,7 +21,7 @@ import (
 const lingerBound = 8 * time.Second
 
 // shimDirs are where shims keep their sockets and state.
-var shimDirs = []string{"/run/containerd/s", "/run/containerd/lifecycle", "/run/containerd/runc"}
+var shimDirs = []string{"/run/containerd/s", "/run/containerd/runc"}
 
 // RemoveAll removes every pod, task and container, through containerd.
 func (n *Node) RemoveAll(ctx context.Context) error {
@@ -57,6 +57,7 @@ func (n *Node) Leftovers() []string {
 	for _, mount := range mountsUnder(n.Path("state"), "/run/containerd") {
 		found = append(found, "mount "+mount)
 	}
+	found = append(found, n.strayLogbookFiles()...)
 	for _, dir := range shimDirs {
 		_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 			// A directory for each namespace may stay, as it does with runc.
@@ -66,6 +67,17 @@ func (n *Node) Leftovers() []string {
 			return nil
 		})
 	}
+	return found
+}
+
+// strayLogbookFiles lists what the shim's own directory holds beyond the history and saved crashes.
+func (n *Node) strayLogbookFiles() (found []string) {
+	_ = filepath.WalkDir(n.Path("lifecycle"), func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() && !slices.Contains([]string{"containers", "execs", "crashes"}, filepath.Base(filepath.Dir(path))) {
+			found = append(found, "file "+path)
+		}
+		return nil
+	})
 	return found
 }
 
