@@ -1,5 +1,3 @@
-//go:build linux
-
 // Command containerd-shim-lifecycle-v2 is the runtime io.containerd.lifecycle.v2.
 //
 // The runtime's optional work at start-up is left out, for each container pays it.
