@@ -6,11 +6,14 @@ LDFLAGS := -s -w -X main.version=$(VERSION)
 # no_grpc leaves out containerd's gRPC stubs, and a static binary needs no loader.
 TAGS := seccomp,no_grpc,netgo,osusergo
 
-.PHONY: all clean bin/$(SHIM)
-all: bin/$(SHIM)
+.PHONY: all clean bin/$(SHIM) bin/$(SHIM).exe
+all: bin/$(SHIM) bin/$(SHIM).exe
 
 bin/$(SHIM):
 	CGO_ENABLED=1 go build -trimpath -tags $(TAGS) -ldflags '$(LDFLAGS) -extldflags -static' -o $@ ./cmd/$(SHIM)
+
+bin/$(SHIM).exe:
+	GOOS=windows CGO_ENABLED=0 go build -trimpath -tags no_grpc -ldflags '$(LDFLAGS)' -o $@ ./cmd/$(SHIM)
 
 clean:
 	rm -rf bin dist

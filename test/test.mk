@@ -80,4 +80,4 @@ test-programs:
 
 # Everything that test/node needs.
 test-rig: test-packages
-	@$(MAKE) --no-print-directory all test-tools test-programs
+	@$(MAKE) --no-print-directory bin/$(SHIM) test-tools test-programs

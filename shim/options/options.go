@@ -4,6 +4,7 @@ package options
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -21,7 +22,10 @@ import (
 	"containerd-shim-lifecycle-v2/task"
 )
 
-const maxFileSize = 1 << 20
+const (
+	maxFileSize = 1 << 20
+	runhcsType  = "containerd.runhcs.v1.Options"
+)
 
 // Grouping says which tasks share a server.
 type Grouping string
@@ -39,6 +43,7 @@ type Options struct {
 	Grouping   Grouping
 	ShimCgroup string
 	BinaryName string
+	Debug      bool `toml:"-"` // from runhcs's options
 
 	// Keys of containerd's own tables that mean nothing unless they are set.
 	CriuPath       string
@@ -53,7 +58,7 @@ func Parse(packed *anypb.Any) (Options, error) {
 	var o Options
 	err := o.unpack(packed)
 	if err == nil {
-		err = o.settle()
+		err = cmp.Or(o.fitSystem(), o.settle())
 	}
 	if err != nil {
 		return o, fmt.Errorf("runtime options: %w: %w", err, errdefs.ErrInvalidArgument)
@@ -63,7 +68,8 @@ func Parse(packed *anypb.Any) (Options, error) {
 
 // Known reports whether a message is options in a form that Parse reads.
 func Known(packed *anypb.Any) bool {
-	return packed.MessageIs(&runc.Options{}) || packed.MessageIs(&runtimeoptions.Options{})
+	return packed.MessageIs(&runc.Options{}) || packed.MessageIs(&runtimeoptions.Options{}) ||
+		strings.HasSuffix(packed.GetTypeUrl(), runhcsType)
 }
 
 func (o *Options) unpack(packed *anypb.Any) error {
@@ -87,6 +93,10 @@ func (o *Options) unpack(packed *anypb.Any) error {
 		}
 		return o.fromTOML(table.GetConfigBody())
 	}
+	return o.fromSystem(packed)
+}
+
+func unsupported(packed *anypb.Any) error {
 	return fmt.Errorf("type %q is not supported", packed.GetTypeUrl())
 }
 

@@ -16,7 +16,6 @@ import (
 	"golang.org/x/sys/windows"
 
 	"containerd-shim-lifecycle-v2/shim/bootstrap"
-	"containerd-shim-lifecycle-v2/shim/options"
 )
 
 const (
@@ -27,7 +26,7 @@ const (
 // Find returns the address of the pod's server, which it spawns if there is
 // none. That server stays until containerd has come.
 func Find(start bootstrap.Start) (string, error) {
-	start.Options.Grouping = options.Pod // with no keeper, a server is its tasks' point of failure
+	start.Debug = start.Debug || start.Options.Debug
 	s, err := settingsFor(start)
 	if err != nil {
 		return "", err
