@@ -25,7 +25,7 @@ GOLANGCI_LINT ?= bin/lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 
 # The suites run one after another, even under -j: they hold time bounds.
 test: test-rig
-	@$(MAKE) --no-print-directory -j1 test-unit test-e2e test-critest \
+	@$(MAKE) --no-print-directory -j1 test-unit test-e2e test-ctl test-critest \
 		$(if $(shell grep -s '^test-windows:' $(MAKEFILE_LIST)),test-windows)
 
 soak:

@@ -48,8 +48,12 @@ func (n *Node) writeConfig(ctx context.Context, containerd string) error {
 		Dir:    n.Dir, Address: n.Address(), Pause: PauseImage, CNIPlugins: plugins,
 		DefaultHandler: DefaultHandler(), Extra: n.config.Extra, Handlers: n.handlers,
 	})
+	text := config.String()
+	if n.edit != nil {
+		text = n.edit(text)
+	}
 	return errors.Join(err,
-		writeFile(n.Path("config.toml"), config.String()),
+		writeFile(n.Path("config.toml"), text),
 		writeFile(n.Path("cni", "test.conflist"), fmt.Sprintf(cniConfig, n.Path("ipam"))),
 		writeFile(n.Path("hosts", "_default", "hosts.toml"), fmt.Sprintf("server = %q\n", n.registry.server.URL)),
 		writeFile(n.Path("crictl.yaml"), fmt.Sprintf("runtime-endpoint: %s\nimage-endpoint: %[1]s\ntimeout: 30\n", n.Endpoint())),

@@ -37,6 +37,7 @@ type Node struct {
 	CRIImages cri.ImageServiceClient
 
 	config   Config
+	edit     func(config string) string
 	handlers map[string]Handler
 	registry *registry
 	daemon   *daemon

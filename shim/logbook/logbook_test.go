@@ -1,0 +1,100 @@
+package logbook
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"containerd-shim-lifecycle-v2/shim/report"
+)
+
+func newBook(t *testing.T) Book {
+	t.Helper()
+	return Book{filepath.Join(t.TempDir(), "lifecycle")}
+}
+
+func ids(t *testing.T, b Book) (ids []string) {
+	t.Helper()
+	history, err := b.History()
+	require.NoError(t, err)
+	for _, p := range history.Processes {
+		ids = append(ids, p.ID)
+	}
+	return ids
+}
+
+func probe(id string) report.Process {
+	return report.Process{ID: id, ExecID: "probe", Error: strings.Repeat("x", 700)}
+}
+
+func TestWritersAtOnceLoseNothingAsFilesFill(t *testing.T) {
+	const writers, each = 8, 40 // several files' worth, and less than is kept
+	b := newBook(t)
+	var group errgroup.Group
+	var want []string
+	for w := range writers {
+		for i := range each {
+			want = append(want, fmt.Sprint(w, "-", i))
+		}
+		group.Go(func() (err error) {
+			for i := 0; i < each && err == nil; i++ {
+				err = b.Append(probe(fmt.Sprint(w, "-", i)))
+			}
+			return err
+		})
+	}
+	require.NoError(t, group.Wait())
+	require.ElementsMatch(t, want, ids(t, b))
+}
+
+func TestExecsDropTheOldestExecsAndNoContainer(t *testing.T) {
+	b := newBook(t)
+	require.NoError(t, b.Append(report.Process{ID: "container"}))
+	for i := range 1500 {
+		require.NoError(t, b.Append(probe(fmt.Sprint(i))))
+	}
+	kept := ids(t, b)
+	require.Equal(t, "container", kept[0])
+	require.Equal(t, "1499", kept[len(kept)-1])
+	require.Equal(t, fmt.Sprint(1500-len(kept[1:])), kept[1], "what is kept has no gap")
+	require.InDelta(t, 600, len(kept), 50, "up to 512 KiB of entries of 820 bytes")
+}
+
+func TestAnEntryCutShortAnywhereSpoilsNoOther(t *testing.T) {
+	b := newBook(t)
+	require.NoError(t, b.Append(report.Process{ID: "first"}))
+	path := filepath.Join(b.Dir, "containers", fmt.Sprintf(fileFormat, 0))
+	whole, err := os.ReadFile(path)
+	require.NoError(t, err)
+	for cut := range len(whole) - 1 {
+		require.NoError(t, os.WriteFile(path, append(whole[:len(whole):len(whole)], whole[:cut]...), 0o600))
+		require.NoError(t, b.Append(report.Process{ID: "last"}))
+		require.Equal(t, []string{"first", "last"}, ids(t, b), "cut at %d", cut)
+	}
+}
+
+func TestANewerFormatIsCountedAndNotMisread(t *testing.T) {
+	b := newBook(t)
+	require.NoError(t, b.add("containers", fmt.Sprintf(fileFormat, 0), separator+`{"id":[1],"version":2}`+"\n"))
+	require.NoError(t, b.add("containers", "notes.txt", "somebody's"))
+	require.NoError(t, b.Append(report.Process{ID: "ours"}))
+	history, err := b.History()
+	require.NoError(t, err)
+	require.Equal(t, History{Processes: []report.Process{{ID: "ours"}}, Foreign: 1}, history)
+}
+
+func TestOnlyTheLastCrashesAreKept(t *testing.T) {
+	b := newBook(t)
+	for i := range 2 * crashesKept {
+		require.NoError(t, b.SaveCrash(fmt.Sprintf("s%02d", i), fmt.Sprint("panic ", i)))
+	}
+	crashes, err := b.Crashes()
+	require.NoError(t, err)
+	require.Len(t, crashes, crashesKept)
+	require.Equal(t, "s15: panic 15", crashes[crashesKept-1].Server+": "+crashes[crashesKept-1].Trace)
+}

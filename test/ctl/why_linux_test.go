@@ -1,0 +1,201 @@
+package ctl
+
+import (
+	"context"
+	"fmt"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"containerd-shim-lifecycle-v2/test/node"
+)
+
+func (r *rig) pod(name string) *node.Pod {
+	r.t.Helper()
+	node.NeedControllers(r.t)
+	pod, err := r.RunPod(r.ctx, "", r.PodConfig(name))
+	r.NoError(err)
+	return pod
+}
+
+func (r *rig) container(pod *node.Pod, name, script string, edits ...func(*cri.ContainerConfig)) *node.Container {
+	r.t.Helper()
+	config := pod.ContainerConfig(node.Shell(script)...)
+	config.Metadata.Name = name
+	for _, edit := range edits {
+		edit(config)
+	}
+	container, err := pod.Run(r.ctx, config)
+	r.NoError(err)
+	return container
+}
+
+func (r *rig) awaitExit(container *node.Container) {
+	r.t.Helper()
+	_, err := container.WaitExit(r.ctx, node.Scaled(patience))
+	r.NoError(err)
+}
+
+func TestWhyTellsApartThree137sAfterThePodAndItsServerAreGone(t *testing.T) {
+	const limit = 24 << 20
+	r := newRig(t, node.Config{})
+	pod := r.pod("shop")
+	stubborn, shot := r.container(pod, "stubborn", idle), r.container(pod, "shot", idle)
+	glutton := r.container(pod, "glutton", "exec dd if=/dev/zero of=/dev/null bs=200M count=1", func(c *cri.ContainerConfig) {
+		c.Linux.Resources = &cri.LinuxContainerResources{MemoryLimitInBytes: limit, MemorySwapLimitInBytes: limit}
+	})
+	r.Equal("running", r.why("shop/stubborn").verdict())
+	pid, err := shot.Pid(r.ctx)
+	r.NoError(err)
+	r.NoError(syscall.Kill(pid, syscall.SIGKILL))
+	r.NoError(stubborn.Stop(r.ctx, time.Second))
+	r.awaitExit(shot)
+	r.awaitExit(glutton)
+	r.empty()
+	r.StopContainerd()
+
+	graced, starved := r.why(stubborn.ID), r.why(glutton.ID[:9])
+	r.Equal("kill-request 137", graced.verdict())
+	r.Regexp("^created started kill kill exited (cleaned-up deleted|deleted cleaned-up)$", graced.events())
+	r.Contains(graced.Summary, "outlived SIGTERM")
+	r.Equal("signal 137", r.why("shop/shot").verdict())
+	r.Equal("oom 137", starved.verdict())
+	r.Contains(starved.events(), "started oom exited")
+	r.Equal(limit, starved.OOM.Limit)
+	r.InDelta(limit, starved.OOM.Peak, limit/4)
+	r.Len(decode[process](r, r.ctl("why", "--json", pod.Config.GetMetadata().GetNamespace()+"/shop")), 4, "the sandbox and three")
+
+	text := r.ctl("why", "shop")
+	t.Log("\n" + text + r.ctl("ps"))
+	r.Contains(text, "limit 24MiB")
+	r.Contains(text, "SIGTERM was asked for")
+}
+
+func TestWhyAndPs(t *testing.T) {
+	r := newRig(t, node.Config{Handlers: map[string]node.Handler{"misspelt": {Type: node.LifecycleType, Options: "Grooping = 'pod'"}}})
+	r.side("an exit is told before and after its deletion", func(r *rig) {
+		task := r.shell("exit 3")
+		_, err := node.WaitExit(r.ctx, task)
+		r.NoError(err)
+		r.Equal("created started exited", r.why(task.ID()).events())
+		r.NoError(task.Remove(r.ctx))
+		r.Equal("exit 3", r.why(task.ID()).verdict())
+	})
+	r.side("a graceful stop keeps its own code", func(r *rig) {
+		task := r.shell(untilTerm)
+		r.awaitReady(task)
+		r.NoError(task.Kill(r.ctx, syscall.SIGTERM))
+		r.finish(task)
+		r.Equal("kill-request 42", r.why(task.ID()).verdict())
+	})
+	r.side("a start that failed has its error", func(r *rig) {
+		for cause, spec := range map[string]node.TaskSpec{
+			"no such file": {ID: "no-program", Args: []string{"/missing"}},
+			"Grooping":     {ID: "bad-option", Args: []string{"true"}, Handler: "misspelt"},
+		} {
+			_, err := r.RunTask(r.ctx, spec)
+			r.Error(err)
+			r.eventually(func() error { return unless(r.try("why", spec.ID).Code == 0, "%s is not known", spec.ID) })
+			r.Equal("start-error", r.why(spec.ID).Cause)
+			r.Contains(r.why(spec.ID).Error, cause)
+		}
+	})
+	r.side("an id that is used again tells of its last run", func(r *rig) {
+		for code := range 2 {
+			r.finish(r.run(node.TaskSpec{ID: "again", Args: node.Shell(fmt.Sprint("exit ", code))}))
+		}
+		r.Equal("exit 1", r.why("again").verdict())
+		r.Len(decode[process](r, r.ctl("why", "--json", "--all", "again")), 2)
+	})
+	r.side("a restarted container tells of its last death too", func(r *rig) {
+		pod := r.pod("loop")
+		for attempt, script := range []string{"exit 1", "exit 2", idle} {
+			container := r.container(pod, "app", script, func(c *cri.ContainerConfig) { c.Metadata.Attempt = uint32(attempt) })
+			if script != idle {
+				r.awaitExit(container)
+			}
+		}
+		told := decode[process](r, r.ctl("why", "--json", "loop/app"))
+		r.Len(told, 2)
+		r.Equal("exit 2, running", told[0].verdict()+", "+told[1].verdict())
+	})
+	r.side("what could mean two things is refused", func(r *rig) {
+		r.run(node.TaskSpec{ID: "twin-a", Args: node.Shell(idle)})
+		r.run(node.TaskSpec{ID: "twin-ab", Args: node.Shell(idle)})
+		r.Equal("twin-a", r.why("twin-a").ID)
+		r.Contains(r.refused("why", "twin"), "ambiguous")
+		_, err := r.RunTask(namespaces.WithNamespace(r.ctx, "other"), node.TaskSpec{
+			ID: "twin-a", Args: node.Shell(idle), Spec: []oci.SpecOpts{oci.WithCgroup(node.CgroupsPath("other-twin"))},
+		})
+		r.NoError(err)
+		r.Contains(r.refused("why", "twin-a"), "--namespace")
+		r.Contains(r.ctl("why", "-n", "other", "twin-a"), "in namespace other")
+		r.Len(r.ps("--namespace", "other"), 1)
+		r.Contains(r.refused("why", "nobody"), `matches "nobody"`)
+		r.Contains(r.ctl("why", "--generate-shell-completion"), "twin-ab\n")
+	})
+	r.side("an exec is listed while it lasts, and remembered", func(r *rig) {
+		task := r.shell(idle)
+		probe, err := task.NewExec(r.ctx, cio.NullIO, "sleep", "9999")
+		r.NoError(err)
+		r.NoError(probe.Start(r.ctx))
+		r.Regexp(fmt.Sprintf(`%s +%s +- +%d +running`, task.ID(), probe.ID(), probe.Pid()), r.ctl("ps"))
+		r.NoError(probe.Kill(r.ctx, syscall.SIGKILL))
+		_, err = node.WaitExit(r.ctx, probe)
+		r.NoError(err)
+		_, err = probe.Delete(r.ctx)
+		r.NoError(err)
+		r.NotContains(r.ctl("ps"), probe.ID())
+		r.Contains(r.ctl("ps", "--all"), probe.ID())
+		r.Equal("kill-request 137", r.why(probe.ID()).verdict())
+	})
+	r.side("a name stays text", func(r *rig) {
+		const name = "a\x1b[2J\tb\nc\u202e$(id)"
+		task := r.run(node.TaskSpec{Args: node.Shell(idle), Spec: []oci.SpecOpts{oci.WithAnnotations(map[string]string{
+			"io.kubernetes.cri.sandbox-name": name, "io.kubernetes.cri.container-name": name,
+		})}})
+		r.Equal(name, r.why(task.ID()).Name)
+		for _, text := range []string{r.ctl("ps"), r.ctl("why", task.ID())} {
+			r.Contains(text, `a\x1b[2J\tb\nc\u202e$(id)`)
+			r.NotContains(text, "\x1b")
+		}
+		r.NotContains(r.ctl("why", "--generate-shell-completion"), "$(")
+	})
+	r.side("a process that cannot die is named", (*rig).testUndying)
+}
+
+func (r *rig) testUndying() {
+	mount := r.Path("frozen")
+	const prepare = `mkdir "$0" && truncate -s 16M "$0.img" && mkfs.ext4 -q "$0.img" && mount -o loop "$0.img" "$0"`
+	if output, err := exec.CommandContext(r.ctx, "sh", "-c", prepare, mount).CombinedOutput(); err != nil {
+		r.t.Skipf("no file system to freeze: %v: %s", err, output)
+	}
+	task := r.run(node.TaskSpec{
+		Args: node.Shell("trap 'echo >/disk/file' TERM; sleep 9999 & echo ready; wait"),
+		Spec: []oci.SpecOpts{oci.WithMounts([]specs.Mount{{Type: "bind", Source: mount, Destination: "/disk", Options: []string{"rbind"}}})},
+	})
+	r.awaitReady(task)
+	r.NoError(exec.CommandContext(r.ctx, "fsfreeze", "--freeze", mount).Run())
+	defer func() {
+		r.NoError(exec.CommandContext(context.WithoutCancel(r.ctx), "fsfreeze", "--unfreeze", mount).Run())
+	}()
+	r.NoError(task.Kill(r.ctx, syscall.SIGTERM))
+	proc := fmt.Sprint("/proc/", task.Pid())
+	r.eventually(func() error { return unless(strings.Contains(r.read(proc+"/status"), "disk sleep"), "not stuck") })
+	r.NoError(task.Kill(r.ctx, syscall.SIGKILL))
+
+	waitsIn := r.read(proc + "/wchan")
+	r.Equal("running", r.why(task.ID()).verdict())
+	r.Regexp(fmt.Sprintf(`(?s)after SIGKILL.*pid %d "sh" in state D, waiting in %s`, task.Pid(), waitsIn), r.ctl("why", task.ID()))
+	r.eventually(func() error {
+		return unless(strings.Contains(r.try("doctor").Stdout, waitsIn), "doctor does not name it")
+	})
+}
