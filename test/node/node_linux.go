@@ -31,7 +31,7 @@ type Config struct {
 
 // Node is a private containerd with CRI, CNI and a registry. Its clients outlive restarts.
 type Node struct {
-	Dir       string // a tmpfs holding all the node's files
+	Dir       string // a mount holding all the node's files
 	Client    *containerd.Client
 	CRI       cri.RuntimeServiceClient
 	CRIImages cri.ImageServiceClient
@@ -68,7 +68,7 @@ func (n *Node) start(ctx context.Context) error {
 	if err := os.MkdirAll(n.Dir, 0o755); err != nil {
 		return err
 	}
-	if err := unix.Mount("tmpfs", n.Dir, "tmpfs", 0, "mode=755,nr_inodes=0"); err != nil {
+	if err := n.mountDir(); err != nil {
 		return fmt.Errorf("mount %s: %w", n.Dir, err)
 	}
 	if err := errors.Join(os.Mkdir(n.Path("bin"), 0o755), os.Mkdir(n.Path("tmp"), 0o755)); err != nil {
@@ -86,6 +86,19 @@ func (n *Node) start(ctx context.Context) error {
 		return err
 	}
 	return errors.Join(n.PullForPods(ctx, PauseImage), n.PullForPods(ctx, BusyboxImage))
+}
+
+// mountDir uses the disk of a machine that is thrown away. User-namespace pods need their images
+// idmapped, which on a tmpfs takes Linux 6.3.
+func (n *Node) mountDir() error {
+	if !UsesSystemd() {
+		return unix.Mount("tmpfs", n.Dir, "tmpfs", 0, "mode=755,nr_inodes=0")
+	}
+	const disk = "/var/tmp/node"
+	if err := errors.Join(os.RemoveAll(disk), os.Mkdir(disk, 0o755)); err != nil {
+		return err
+	}
+	return bind(disk, n.Dir, 0)
 }
 
 func (n *Node) installShims() error {

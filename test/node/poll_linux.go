@@ -20,7 +20,7 @@ func Eventually(ctx context.Context, timeout time.Duration, check func() error) 
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("%w (%w)", err, context.Cause(ctx))
-		case <-time.After(pollInterval):
+		case <-time.After(Scaled(pollInterval)):
 		}
 	}
 }
