@@ -8,13 +8,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runc/libcontainer"
+	"golang.org/x/sys/unix"
 
 	"containerd-shim-lifecycle-v2/task"
-
-	"golang.org/x/sys/unix"
 )
 
 func checkCriu() error {
@@ -56,7 +56,7 @@ func (c *container) Checkpoint(how task.Checkpoint) error {
 		if err == nil {
 			err = loaded.Checkpoint(options)
 		}
-		return criuError(err, options)
+		return criuError(err, options, "dump.log")
 	})
 }
 
@@ -74,16 +74,26 @@ func (c *container) restore() (pid int, err error) {
 			return err
 		}
 		pid, err = c.createInit(func(made *libcontainer.Container, child *libcontainer.Process) error {
-			return criuError(made.Restore(child, options), options)
+			return criuError(made.Restore(child, options), options, "restore.log")
 		})
 		return err
 	})
 	return pid, err
 }
 
-func criuError(err error, options *libcontainer.CriuOpts) error {
+// criuError adds the first error in criu's log, which may go with the task's bundle.
+func criuError(err error, options *libcontainer.CriuOpts, logName string) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("%w (criu's log is in %s)", err, options.WorkDirectory)
+	path := filepath.Join(options.WorkDirectory, logName)
+	log, _ := os.ReadFile(path)
+	before := "" // often names what the error is about
+	for line := range strings.Lines(string(log)) {
+		if strings.Contains(line, "Error (") {
+			return fmt.Errorf("%w: %q (from %s)", err, before+strings.TrimSpace(line), path)
+		}
+		before = line
+	}
+	return err
 }
