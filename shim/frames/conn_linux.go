@@ -21,6 +21,7 @@ type conn struct {
 	listener *Listener
 	counted  bool // under the listener's lock
 
+	spoke    sync.Once
 	unread   []byte   // of the request that ttrpc is reading
 	replay   []uint32 // requests that an earlier server received
 	partial  []byte   // of the response that ttrpc is writing
@@ -43,7 +44,7 @@ func (c *conn) Read(p []byte) (int, error) {
 	for len(c.unread) == 0 {
 		stream, err := c.nextRequest()
 		if err == nil {
-			c.listener.count(c)
+			c.spoke.Do(func() { c.listener.count(c) }) // no later request waits for the listener
 			c.unread, err = c.admit(stream)
 		}
 		if err != nil {
