@@ -197,7 +197,7 @@ func (r *rig) repeat(count, width int, step func(i int) error) {
 // afterwards registers clean-up, which runs when the test's own context has ended.
 func (r *rig) afterwards(step func(context.Context) error) {
 	r.t.Cleanup(func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(r.ctx), patience)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(r.ctx), node.Size(patience, 10*time.Minute))
 		defer cancel()
 		if !r.t.Failed() {
 			assert.NoError(r.t, step(ctx), "clean-up")
