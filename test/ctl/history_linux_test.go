@@ -86,8 +86,10 @@ func TestAFullDiskStopsNoExitAndSpoilsNoHistory(t *testing.T) {
 	dir := r.Path("lifecycle")
 	r.NoError(os.Mkdir(dir, 0o700))
 	r.NoError(syscall.Mount("tmpfs", dir, "tmpfs", 0, "size=64k"))
-	r.shell(idle) // so that one server counts the drops
-	before := r.shell("exit 1")
+	// This handler has one server whatever the grouping, and that stays to count the drops.
+	const handler = node.LifecycleAsRunc
+	r.run(node.TaskSpec{Handler: handler, Args: node.Shell(idle)})
+	before := r.run(node.TaskSpec{Handler: handler, Args: node.Shell("exit 1")})
 	r.finish(before)
 	r.eventually(func() error {
 		files, _ := filepath.Glob(dir + "/containers/*")
@@ -98,7 +100,7 @@ func TestAFullDiskStopsNoExitAndSpoilsNoHistory(t *testing.T) {
 	// The history's last page takes a few more entries, and cuts one short.
 	long := oci.WithAnnotations(map[string]string{"io.kubernetes.cri.sandbox-name": strings.Repeat("<", 253)})
 	for range 4 {
-		r.finish(r.run(node.TaskSpec{Args: []string{"true"}, Spec: []oci.SpecOpts{long}}))
+		r.finish(r.run(node.TaskSpec{Handler: handler, Args: []string{"true"}, Spec: []oci.SpecOpts{long}}))
 	}
 	r.eventually(func() error {
 		return unless(strings.Contains(r.try("doctor").Stdout, "exits to the history"), "no drops")
