@@ -12,7 +12,7 @@ type Witness interface {
 	// Exited is called under the task's lock, so it returns at once.
 	Exited(*Record)
 	// Archive keeps the record of a deleted process. A slow clean-up or a crash
-	// can make it come twice; the later one is the fuller.
+	// can make it come twice.
 	Archive(Record)
 }
 

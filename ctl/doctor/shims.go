@@ -21,10 +21,12 @@ func checkShims(ctx context.Context, node shims.Node) []Finding {
 		c.add(Problem, "run this as containerd's user", "cannot find them: %v", err)
 		return c.findings
 	}
+	running := 0
 	for _, s := range servers {
 		if s.Dead {
 			left.add(Warning, forget(node.Book.ServerFile(s.Name), s.Address), "server %s died without clearing up", s.Name)
 		} else {
+			running++
 			checkServer(&c, &s)
 		}
 	}
@@ -41,16 +43,7 @@ func checkShims(ctx context.Context, node shims.Node) []Finding {
 		checkProcess(&left, &p)
 	}
 	checkRuntimeState(&left, known.Processes)
-	return slices.Concat(c.orOK("%d running", len(servers)-countDead(servers)), left.orOK("none"))
-}
-
-func countDead(servers []shims.Server) (dead int) {
-	for _, s := range servers {
-		if s.Dead {
-			dead++
-		}
-	}
-	return dead
+	return slices.Concat(c.orOK("%d running", running), left.orOK("none"))
 }
 
 func checkServer(c *check, s *shims.Server) {

@@ -66,7 +66,9 @@ func TestTheManualWithTheDeb(t *testing.T) {
 	n := bareNode(t)
 	root := n.Path("machine")
 	require.NoError(t, os.MkdirAll(root+"/var/lib/dpkg", 0o755))
-	dpkg := func(args ...string) { run(t, root, "dpkg", append([]string{"--root", root, "--log", root + "/log"}, args...)...) }
+	dpkg := func(args ...string) {
+		run(t, root, "dpkg", append([]string{"--root", root, "--log", root + "/log"}, args...)...)
+	}
 	install := func() { dpkg("--install", artifact(t, ".deb")) }
 	followManual(t, n, root+"/usr", install, install, func() { dpkg("--purge", node.ShimName) })
 }
