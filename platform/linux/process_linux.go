@@ -2,6 +2,7 @@ package linux
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -70,7 +71,26 @@ func (p *process) launch(config *configs.Config, child *libcontainer.Process, op
 	if ends.Stderr != nil {
 		child.Stderr = ends.Stderr
 	}
-	return spawn()
+	return p.withoutStrays(spawn)
+}
+
+// withoutStrays ends and reaps the children that a failed spawn leaves this
+// thread. libcontainer forks twice, and learns of neither fork until both are made.
+func (p *process) withoutStrays(spawn func() error) error {
+	thread := unix.Gettid()
+	known := pidfd.Children(thread) // a logger
+	err := spawn()
+	// One stray may make the next until it is killed.
+	for look := err != nil; look; {
+		look = false
+		for _, pid := range pidfd.Children(thread) {
+			if !slices.Contains(known, pid) {
+				pidfd.Discard(p.store, pid)
+				known, look = append(known, pid), true
+			}
+		}
+	}
+	return err
 }
 
 // awaitProgram returns when the process runs its program, or has been killed.

@@ -111,6 +111,16 @@ func (p *Process) AwaitProgram() (ran bool, end End) {
 	}
 }
 
+// roleDying names the processes that are held only to be reaped.
+const roleDying = "dying"
+
+// Discard kills and reaps a child that nothing else will.
+func Discard(store held.Store, pid int) {
+	if child, err := Open(store, roleDying, 0, pid); err == nil {
+		child.Abandon()
+	}
+}
+
 // Abandon kills the process if it lives, and closes it when it has ended.
 func (p *Process) Abandon() {
 	p.mu.Lock()
@@ -118,7 +128,7 @@ func (p *Process) Abandon() {
 	if alive {
 		_ = unix.PidfdSendSignal(p.fd, unix.SIGKILL, nil, 0)
 		// It gives up its name, which another process may be about to take.
-		p.store.Hold(p.fd, "dying", 0)
+		p.store.Hold(p.fd, roleDying, 0)
 	}
 	p.mu.Unlock()
 	if alive {

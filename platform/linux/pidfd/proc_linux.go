@@ -77,17 +77,21 @@ func Describe(pid int) string {
 	return fmt.Sprintf("pid %d %q in state %s, waiting in %s", pid, shown.Name, shown.State, where)
 }
 
+func children(pid, tid string) (pids []int) {
+	text, _ := os.ReadFile("/proc/" + pid + "/task/" + tid + "/children")
+	for field := range strings.FieldsSeq(string(text)) {
+		child, _ := strconv.Atoi(field)
+		pids = append(pids, child)
+	}
+	return pids
+}
+
+// Children lists the children of one of this process's threads, zombies too.
+func Children(thread int) []int { return children("self", strconv.Itoa(thread)) }
+
 // Descendants lists the children of one of this process's threads, and theirs.
 func Descendants(thread int) []int {
-	children := func(pid, tid string) (pids []int) {
-		text, _ := os.ReadFile("/proc/" + pid + "/task/" + tid + "/children")
-		for field := range strings.FieldsSeq(string(text)) {
-			child, _ := strconv.Atoi(field)
-			pids = append(pids, child)
-		}
-		return pids
-	}
-	found := children("self", strconv.Itoa(thread))
+	found := Children(thread)
 	for i := 0; i < len(found); i++ {
 		pid := strconv.Itoa(found[i])
 		threads, _ := os.ReadDir("/proc/" + pid + "/task")
