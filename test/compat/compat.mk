@@ -5,6 +5,8 @@ OLDER_TESTS := $(OLDER_RELEASES:%=test-compat-%)
 
 .PHONY: test-compat test-compat-current test-compat-upgrade $(OLDER_TESTS)
 
+$(OLDER_TESTS) test-compat-current: TEST_TIMEOUT = $(if $(filter 1,$(TEST_SOAK)),3h,10m)
+
 # One after another, even under -j: the suites hold time bounds.
 test-compat: test-rig
 	@$(MAKE) --no-print-directory -j1 test-compat-upgrade $(OLDER_TESTS) test-compat-current

@@ -28,6 +28,9 @@ func TestWithoutCriuCheckpointAndRestoreSaySo(t *testing.T) {
 			info.Options = &runcoptions.Options{CriuImagePath: images}
 			return nil
 		}}
+		if r.underContainerd1() { // which restores from a path only under runc's runtime type
+			spec.Handler = node.LifecycleAsRunc
+		}
 		err = r.refused(spec)
 		r.ErrorIs(err, errdefs.ErrFailedPrecondition)
 		r.ErrorContains(err, "need criu in containerd's PATH")

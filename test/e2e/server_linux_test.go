@@ -131,7 +131,10 @@ func TestPastItsDescriptorLimitAServerRefusesClearlyAndServesOn(t *testing.T) {
 			task, err := r.RunTask(r.patient(), spec)
 			if err != nil {
 				r.t.Logf("after %d tasks: %v", len(running), err)
-				r.ErrorIs(err, errdefs.ErrResourceExhausted)
+				r.ErrorContains(err, "LimitNOFILE")
+				if !r.underContainerd1() { // which passes this code on as Unknown
+					r.ErrorIs(err, errdefs.ErrResourceExhausted)
+				}
 				break
 			}
 			running = append(running, task)

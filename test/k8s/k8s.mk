@@ -5,6 +5,7 @@ KUBERNETES_PREFIX := $(CURDIR)/bin/kubernetes-$(KUBERNETES_VERSION)
 TEST_KUBERNETES ?= $(KUBERNETES_PREFIX)/bin
 
 .PHONY: test-k8s
+test-k8s: TEST_TIMEOUT = 1h
 test-k8s: $(TEST_KUBERNETES)/kubelet test-rig
 	TEST_KUBERNETES=$(TEST_KUBERNETES) $(GO_TEST) -v ./test/k8s
 
