@@ -20,6 +20,7 @@ import (
 func Delete(c bootstrap.Command, system System) (task.State, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), deleteWithin)
 	defer cancel()
+	defer tellLastWords(c.Bundle)
 	var askErr error
 	for asked := false; ; asked = true {
 		// A read that meets the server's write fails, and the next does not.

@@ -7,8 +7,6 @@ import (
 	"os"
 	"time"
 
-	"golang.org/x/sys/windows"
-
 	"containerd-shim-lifecycle-v2/shim/events"
 	"containerd-shim-lifecycle-v2/task"
 	"containerd-shim-lifecycle-v2/task/journal"
@@ -58,13 +56,18 @@ func Serve(args []string, system System) error {
 		return err
 	}
 	logToContainerd(s, flags.Arg(0))
+	forget, err := keepLastWords(s)
+	if err != nil {
+		return err
+	}
 	inspect.signIn(s.pipe())
-	// The handle's number will be reused, and the runtime writes a panic to whatever it names.
-	_ = windows.SetStdHandle(windows.STD_ERROR_HANDLE, 0)
-	_ = os.Stderr.Close()
+	leaving := func() {
+		inspect.signOut()
+		forget()
+	}
 
 	listener := &countingListener{Listener: pipe}
-	go leaveWhen(listener, joined, inspect.signOut, func() bool {
+	go leaveWhen(listener, joined, leaving, func() bool {
 		return tasks.Sweep() == 0 && !control.expecting(s.hasBundle) && !platform.Delivering()
 	})
 	return api.Serve(context.Background(), listener)
