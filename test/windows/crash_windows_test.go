@@ -1,0 +1,101 @@
+package windows
+
+import (
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/containerd/containerd/api/events"
+	"github.com/containerd/errdefs"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/windows"
+)
+
+func TestAnExitWhileContainerdIsDownIsKept(t *testing.T) {
+	t.Parallel()
+	d := newDaemon(t)
+	exiting, staying := newBox(t, bareJob, "read", "say", "last", "exit", "0x80000003"), newBox(t, bareJob, "sleep")
+	boxes := []*box{exiting, staying}
+	for _, b := range boxes {
+		b.daemon = d
+		b.start()
+		eventually(t, "the start event", func() bool { return len(d.eventsOf(b.id)) == 2 })
+	}
+	process := hold(t, exiting.Pid())
+	d.kill()
+	exiting.stdin.send(t, "\n")
+	assert.Equal(t, "last\n", exiting.stdout.all(t))
+	eventually(t, "the exit", process.gone)
+
+	require.NoError(t, d.start())
+	for _, b := range boxes {
+		container, err := d.LoadContainer(ctx, b.id)
+		require.NoError(t, err)
+		b.task, err = container.Task(ctx, nil)
+		require.NoError(t, err)
+		b.Process = b.task
+	}
+	assert.EqualValues(t, 0x80000003, exiting.wait().ExitCode())
+	// The event comes before anyone can subscribe, so containerd's log is the witness.
+	eventually(t, "the exit event", func() bool { return strings.Contains(d.log(), "topic=/tasks/exit") })
+	deleted, err := exiting.Delete(ctx)
+	require.NoError(t, err)
+	assert.EqualValues(t, 0x80000003, deleted.ExitCode())
+
+	require.NoError(t, staying.Kill(ctx, sigkill))
+	assert.EqualValues(t, 137, staying.finish())
+}
+
+func crash(t *testing.T, server held) {
+	t.Helper()
+	require.NoError(t, windows.TerminateProcess(server.handle, 1))
+}
+
+func TestADeadServerLeavesNothingAndInventsNoCode(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, k kind) {
+		b := newBox(t, k, "child", "sleep").start()
+		init, child := hold(t, b.Pid()), b.child()
+		stderr := filepath.Join(b.daemon.bundle(b.id), "..", "..", filepath.Base(b.address())+".stderr")
+		require.FileExists(t, stderr)
+		crash(t, b.server())
+		assert.EqualValues(t, 255, b.exitEvent().GetExitStatus())
+		eventually(t, "the processes are gone", func() bool { return init.gone() && child.gone() })
+		b.awaitForgotten()
+		assert.NoFileExists(t, stderr)
+
+		b.spec.Process.Args = workload().Args
+		assert.Zero(t, b.start().finish())
+	})
+}
+
+// awaitForgotten waits until containerd has cleaned up after a dead server.
+func (b *box) awaitForgotten() {
+	b.t.Helper()
+	container, err := b.daemon.LoadContainer(ctx, b.id)
+	require.NoError(b.t, err)
+	eventually(b.t, "the task is gone", func() bool {
+		_, err := container.Task(ctx, nil)
+		return errdefs.IsNotFound(err) && !exists(b.daemon.bundle(b.id))
+	})
+	b.remove()
+}
+
+func TestTheDeleteCommandReportsADeadServersRecord(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, k kind) {
+		b := newBox(t, k, "exit", "0xFFFFFFFF").start()
+		told := b.exitEvent()
+		assert.EqualValues(t, uint32(0xFFFFFFFF), told.GetExitStatus())
+		crash(t, b.server())
+		var deleted *events.TaskDelete
+		eventually(t, "containerd tells what the delete command said", func() (ok bool) {
+			all := b.daemon.eventsOf(b.id)
+			deleted, ok = all[len(all)-1].(*events.TaskDelete)
+			return ok
+		})
+		assert.Equal(t, told.GetExitStatus(), deleted.GetExitStatus())
+		assert.Equal(t, told.GetPid(), deleted.GetPid())
+		assert.Equal(t, told.GetExitedAt().AsTime(), deleted.GetExitedAt().AsTime())
+		b.awaitForgotten()
+	})
+}

@@ -1,0 +1,150 @@
+package windows
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	api "github.com/containerd/containerd/api/events"
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/typeurl/v2"
+	"google.golang.org/protobuf/proto"
+)
+
+// daemon is a containerd with its own directories and pipes.
+type daemon struct {
+	*containerd.Client
+	name string
+	cmd  *exec.Cmd
+
+	mu     sync.Mutex
+	events map[string][]proto.Message // by container
+}
+
+func (d *daemon) path(names ...string) string {
+	return filepath.Join(append([]string{work, d.name}, names...)...)
+}
+
+func (d *daemon) bundle(id string) string {
+	return d.path("state", "io.containerd.runtime.v2.task", namespace, id)
+}
+
+func (d *daemon) start() error {
+	address := `\\.\pipe\` + filepath.Base(work) + "-" + d.name
+	config := fmt.Sprintf("version = 4\nroot = '%s'\nstate = '%s'\ndisabled_plugins = ['io.containerd.internal.v1.opt', 'io.containerd.nri.v1.nri']\n"+
+		"[plugins.'io.containerd.server.v1.grpc']\naddress = '%s'\n[plugins.'io.containerd.server.v1.ttrpc']\naddress = '%[3]s.ttrpc'\n", d.path("root"), d.path("state"), address)
+	if underWine {
+		// Wine is slow to start a process, and more so on a busy machine.
+		config += "[timeouts]\n'io.containerd.timeout.shim.cleanup' = '1m'\n'io.containerd.timeout.shim.load' = '1m'\n" +
+			"'io.containerd.timeout.shim.shutdown' = '1m'\n'io.containerd.timeout.task.state' = '1m'\n"
+	}
+	if err := os.MkdirAll(d.path(), 0o755); err != nil {
+		return err
+	}
+	if err := os.WriteFile(d.path("config.toml"), []byte(config), 0o644); err != nil {
+		return err
+	}
+	log, err := os.OpenFile(d.path("log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	d.cmd = exec.Command(filepath.Join(bin, "containerd.exe"), "--config", d.path("config.toml"), "--log-level", "trace")
+	d.cmd.Env = append(os.Environ(), "PATH="+bin+";"+os.Getenv("PATH"))
+	d.cmd.Stderr = log
+	if err := d.cmd.Start(); err != nil {
+		return err
+	}
+	for until := time.Now().Add(patience); !strings.Contains(d.log(), "successfully booted"); time.Sleep(50 * time.Millisecond) {
+		if time.Now().After(until) {
+			return fmt.Errorf("containerd has not come up:\n%s", d.log())
+		}
+	}
+	if d.Client, err = containerd.New(address, containerd.WithDefaultRuntime("io.containerd.lifecycle.v2")); err != nil {
+		return err
+	}
+	return d.record()
+}
+
+// record returns once events are being recorded.
+func (d *daemon) record() error {
+	d.mu.Lock()
+	d.events = map[string][]proto.Message{}
+	d.mu.Unlock()
+	envelopes, failed := d.Subscribe(context.Background(), `topic~="^/tasks/"`)
+	go func() {
+		for {
+			select {
+			case <-failed:
+				return
+			case envelope := <-envelopes:
+				decoded, _ := typeurl.UnmarshalAny(envelope.Event)
+				if event, ok := decoded.(taskEvent); ok {
+					d.mu.Lock()
+					d.events[event.GetContainerID()] = append(d.events[event.GetContainerID()], event)
+					d.mu.Unlock()
+				}
+			}
+		}
+	}()
+	for ; len(d.eventsOf("probe")) == 0; time.Sleep(20 * time.Millisecond) {
+		if err := d.EventService().Publish(ctx, "/tasks/probe", &api.TaskStart{ContainerID: "probe"}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type taskEvent interface {
+	proto.Message
+	GetContainerID() string
+}
+
+func (d *daemon) eventsOf(id string) []proto.Message {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.events[id]
+}
+
+// kill ends containerd as a crash does, and its log with it.
+func (d *daemon) kill() {
+	if d.Client != nil {
+		_ = d.Close()
+	}
+	if d.cmd != nil && d.cmd.Process != nil {
+		_ = d.cmd.Process.Kill()
+		_ = d.cmd.Wait()
+	}
+	_ = os.Remove(d.path("log"))
+}
+
+func (d *daemon) log() string {
+	text, _ := os.ReadFile(d.path("log"))
+	return string(text)
+}
+
+func (d *daemon) complaints() string {
+	var lines strings.Builder
+	for line := range strings.Lines(d.log()) {
+		if strings.Contains(line, "level=warn") || strings.Contains(line, "level=error") {
+			lines.WriteString(line)
+		}
+	}
+	return lines.String()
+}
+
+func newDaemon(t *testing.T) *daemon {
+	t.Helper()
+	d := &daemon{name: newID()}
+	t.Cleanup(d.kill)
+	if err := d.start(); err != nil {
+		t.Fatal(err)
+	}
+	return d
+}
