@@ -6,7 +6,6 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"regexp"
 	"runtime"
@@ -97,16 +96,11 @@ func (s *setup) complete(ctx context.Context, address string) (err error) {
 			s.Driver = "systemd"
 		}
 	}
-	if s.Shim = cmp.Or(s.Shim, d.Find(daemon.ShimName), besideThisProgram(daemon.ShimName)); s.Shim == "" {
+	if s.Shim = cmp.Or(s.Shim, d.Path.Find(daemon.ShimName), daemon.OwnPath().Find(daemon.ShimName)); s.Shim == "" {
 		return fmt.Errorf("%s is neither in containerd's PATH nor beside lifecyclectl: install it, or give --shim", daemon.ShimName)
 	}
 	s.Shim, err = filepath.Abs(s.Shim)
 	return err
-}
-
-func besideThisProgram(name string) string {
-	self, _ := os.Executable()
-	return (&daemon.Daemon{Path: []string{filepath.Dir(self)}}).Find(name)
 }
 
 // Plugin is CRI's name in this version of the file.

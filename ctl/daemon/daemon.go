@@ -29,8 +29,8 @@ import (
 type Daemon struct {
 	Version    Version
 	ConfigFile string
-	// Path is where it looks for shims.
-	Path []string
+	// Path is where it looks for shims, or OwnPath if its process cannot be seen.
+	Path Path
 	// CRI is the configuration in force, or nil if containerd serves no CRI.
 	CRI *CRI
 }
@@ -38,7 +38,7 @@ type Daemon struct {
 // Ask asks the containerd at an address. With an error it returns what a
 // containerd that is started from this environment would have.
 func Ask(ctx context.Context, address string) (Daemon, error) {
-	d := Daemon{ConfigFile: filepath.Join(defaults.DefaultConfigDir, "config.toml"), Path: filepath.SplitList(os.Getenv("PATH"))}
+	d := Daemon{ConfigFile: filepath.Join(defaults.DefaultConfigDir, "config.toml"), Path: OwnPath()}
 	probe, err := shims.Dial(ctx, address) // gRPC's own error would bury the cause
 	if err != nil {
 		return d, err
@@ -96,9 +96,18 @@ func (d *Daemon) readProcess(proc string) {
 
 var configFlag = regexp.MustCompile(`\x00--?c(?:onfig)?[=\x00]([^\x00]+)`)
 
-// Find returns the path by which containerd would find a program, or "".
-func (d *Daemon) Find(program string) string {
-	for _, dir := range d.Path {
+// Path is a list of directories.
+type Path []string
+
+// OwnPath is this program's PATH and its own directory, where the shim is installed too.
+func OwnPath() Path {
+	self, _ := os.Executable()
+	return append(filepath.SplitList(os.Getenv("PATH")), filepath.Dir(self))
+}
+
+// Find returns the first program of that name, or "".
+func (p Path) Find(program string) string {
+	for _, dir := range p {
 		if path, err := exec.LookPath(filepath.Join(dir, program)); err == nil && filepath.IsAbs(path) {
 			return path
 		}

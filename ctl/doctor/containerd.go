@@ -35,7 +35,7 @@ func checkConfig(ctx context.Context, d *daemon.Daemon) (findings []Finding) {
 	c := check{name: "config"}
 	if d.CRI == nil {
 		c.add(OK, "", "containerd serves no CRI, so each client picks its runtime: --runtime io.containerd.lifecycle.v2")
-		return append(c.findings, checkBinary(ctx, d.Find(daemon.ShimName))...)
+		return append(c.findings, checkBinary(ctx, d.Path.Find(daemon.ShimName))...)
 	}
 	var binaries []string
 	for _, name := range d.CRI.Names() {
@@ -45,13 +45,13 @@ func checkConfig(ctx context.Context, d *daemon.Daemon) (findings []Finding) {
 		}
 		findings = append(findings, checkHandler(name, d.CRI)...)
 		if h.Path == "" {
-			h.Path = d.Find(daemon.ShimName)
+			h.Path = d.Path.Find(daemon.ShimName)
 		}
 		binaries = append(binaries, h.Path)
 	}
 	if len(binaries) == 0 {
 		c.add(Warning, "add what `lifecyclectl config` prints to "+d.ConfigFile+", and restart containerd", "no runtime handler uses the shim, so no pod does")
-		findings, binaries = c.findings, []string{d.Find(daemon.ShimName)}
+		findings, binaries = c.findings, []string{d.Path.Find(daemon.ShimName)}
 	}
 	for _, binary := range slices.Compact(slices.Sorted(slices.Values(binaries))) {
 		findings = append(findings, checkBinary(ctx, binary)...)

@@ -35,8 +35,10 @@ func (d *daemon) bundle(id string) string {
 	return d.path("state", "io.containerd.runtime.v2.task", namespace, id)
 }
 
+func (d *daemon) address() string { return `\\.\pipe\` + filepath.Base(work) + "-" + d.name }
+
 func (d *daemon) start() error {
-	address := `\\.\pipe\` + filepath.Base(work) + "-" + d.name
+	address := d.address()
 	config := fmt.Sprintf("version = 4\nroot = '%s'\nstate = '%s'\ndisabled_plugins = ['io.containerd.internal.v1.opt', 'io.containerd.nri.v1.nri']\n"+
 		"[plugins.'io.containerd.server.v1.grpc']\naddress = '%s'\n[plugins.'io.containerd.server.v1.ttrpc']\naddress = '%[3]s.ttrpc'\n", d.path("root"), d.path("state"), address)
 	if underWine {

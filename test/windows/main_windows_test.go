@@ -80,6 +80,7 @@ func build() error {
 	bin = filepath.Join(work, "bin")
 	for _, args := range [][]string{
 		{"-C", "../..", "build", "-o", bin + `\`, "-tags", "no_grpc", "./cmd/containerd-shim-lifecycle-v2", "./test/windows/workload"},
+		{"-C", "../..", "build", "-o", bin + `\`, "./cmd/lifecyclectl"},
 		{"-C", "../tools", "build", "-o", bin + `\`, "-tags", "no_cri,no_tracing", "github.com/containerd/containerd/v2/cmd/containerd"},
 	} {
 		if output, err := exec.Command("go", args...).CombinedOutput(); err != nil {

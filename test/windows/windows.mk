@@ -2,7 +2,7 @@
 
 WINDOWS_BIN := bin/windows
 WINDOWS_GO := GOOS=windows GOARCH=amd64 CGO_ENABLED=0 go
-# With the shim's own flags, the four programs share most of their compiling.
+# With the shim's own flags, the programs share most of their compiling.
 WINDOWS_FLAGS := -trimpath -ldflags '-s -w'
 MINGW := x86_64-w64-mingw32-gcc -O1 -Wall -Wextra -Werror -Wno-unused-parameter -Wno-cast-function-type -shared -s
 
@@ -17,11 +17,11 @@ else
 	@echo "The Windows shim was not tested: that needs an x86-64 machine."
 endif
 
-windows-programs: bin/$(SHIM).exe
+windows-programs: bin/$(SHIM).exe bin/lifecyclectl.exe
 	$(WINDOWS_GO) -C test/tools build $(WINDOWS_FLAGS) -tags no_cri,no_tracing -o $(CURDIR)/$(WINDOWS_BIN)/ $(CONTAINERD_CMD)/containerd
 	$(WINDOWS_GO) build $(WINDOWS_FLAGS) -o $(WINDOWS_BIN)/ ./test/windows/workload
 	$(WINDOWS_GO) test -c -vet=off $(WINDOWS_FLAGS) -o $(WINDOWS_BIN)/ ./test/windows
-	cp bin/$(SHIM).exe $(WINDOWS_BIN)/
+	cp bin/$(SHIM).exe bin/lifecyclectl.exe $(WINDOWS_BIN)/
 
 windows-libraries:
 	@test/tools/install-packages wine64 wine gcc-mingw-w64-x86-64-win32 util-linux
