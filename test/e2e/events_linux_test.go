@@ -117,10 +117,11 @@ func TestShortTasksWithARacingExecLoseNoEvent(t *testing.T) {
 		}
 		raced := make(chan []string)
 		go func() { raced <- raceExec(r.ctx, task) }()
-		err = errors.Join(wantExit(r.ctx, task, 0), task.Remove(r.ctx))
+		err = errors.Join(wantExit(r.patient(), task, 0), task.Remove(r.ctx))
 		ids[i], allowed[i] = task.ID(), <-raced
 		return err
 	})
+	r.awaitReaping()
 	deadline := r.patient()
 	r.repeat(count, count, func(i int) error {
 		return node.Eventually(deadline, patience, func() error { return log.expect(ids[i], allowed[i]...) })

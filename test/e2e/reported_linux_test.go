@@ -89,6 +89,7 @@ func TestAnExecAtThePidsLimitEndsAndSparesTheTask(t *testing.T) {
 		r.NoError(ctx.Err())
 		r.awaitMembers(task.ID(), 1)
 	}
+	r.awaitReaping()
 	r.Equal(containerd.Running, r.status(task))
 }
 

@@ -258,6 +258,19 @@ func waitChannels(id string) string {
 	return strings.Join(names, " ")
 }
 
+// awaitReaping requires that no zombie of this moment stays. One can keep a pid namespace from ending.
+func (r *rig) awaitReaping() {
+	r.t.Helper()
+	for _, zombie := range node.Processes() {
+		r.eventually(func() error {
+			if now, ok := node.FindProcess(zombie.Pid); ok && zombie.State == "Z" && now.State == "Z" && strings.HasPrefix(now.Args[0], "runc:") {
+				return fmt.Errorf("%v is not reaped", now)
+			}
+			return nil
+		})
+	}
+}
+
 func (r *rig) awaitMembers(id string, count int) {
 	r.t.Helper()
 	r.eventually(func() error {
