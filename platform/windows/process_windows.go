@@ -1,8 +1,11 @@
 package windows
 
 import (
+	"fmt"
 	"sync"
 	"time"
+
+	"github.com/containerd/errdefs"
 
 	"containerd-shim-lifecycle-v2/platform/windows/backend"
 	"containerd-shim-lifecycle-v2/platform/windows/stdio"
@@ -44,6 +47,10 @@ func (p *process) run() (started backend.Process, ends stdio.Ends, err error) {
 	}
 	program := backend.Program{Process: p.container.program, Init: p.spec.ExecID == "", Stdio: p.spec.Stdio}
 	if !program.Init {
+		// With no init to end, nothing would end the exec along with its container.
+		if p.container.running() == nil {
+			return nil, ends, fmt.Errorf("cannot exec: the container has not been started: %w", errdefs.ErrFailedPrecondition)
+		}
 		if program.Process, err = readProcess(p.spec.Process); err != nil {
 			return nil, ends, err
 		}

@@ -1,3 +1,4 @@
+//nolint:thelper // what onBothBackEnds runs is a test, and its lines are wanted in failures
 package windows
 
 import (

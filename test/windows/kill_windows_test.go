@@ -1,3 +1,4 @@
+//nolint:thelper // what onBothBackEnds runs is a test, and its lines are wanted in failures
 package windows
 
 import (
@@ -81,6 +82,7 @@ func TestATaskThatNeverStartedCanBeKilled(t *testing.T) {
 	onBothBackEnds(t, func(t *testing.T, k kind) {
 		b := newBox(t, k, "sleep")
 		require.NoError(t, b.create())
+		assert.True(t, errdefs.IsFailedPrecondition(b.addExec(workload("sleep")).Start(ctx)))
 		require.NoError(t, b.Kill(ctx, sigkill))
 		assert.EqualValues(t, 137, b.finish())
 	})

@@ -50,11 +50,7 @@ func (s *Streams) runLogger(uri *url.URL) error {
 	ctx, cancel := context.WithTimeout(context.Background(), loggerReadyWithin)
 	defer cancel()
 	var group errgroup.Group
-	for role, use := range map[string]func(net.Conn) error{
-		"STDOUT": func(conn net.Conn) error { s.stdout = conn; return nil },
-		"STDERR": func(conn net.Conn) error { s.stderr = conn; return nil },
-		"WAIT":   func(conn net.Conn) error { return awaitReady(conn, uri.Scheme) },
-	} {
+	for role, end := range map[string]*io.WriteCloser{"STDOUT": &s.stdout, "STDERR": &s.stderr, "WAIT": nil} {
 		listener, path, err := s.hub.Listen(fmt.Sprintf("containerd-shim-lifecycle-%x-%s", s.spec.Serial, role))
 		if err != nil {
 			return err
@@ -66,7 +62,11 @@ func (s *Streams) runLogger(uri *url.URL) error {
 			if err != nil {
 				return fmt.Errorf("it did not open CONTAINER_%s", role)
 			}
-			return use(conn)
+			if end == nil {
+				return awaitReady(conn, uri.Scheme)
+			}
+			*end = conn
+			return nil
 		})
 	}
 	if err := cmd.Start(); err != nil {
