@@ -35,6 +35,7 @@ type inspector struct {
 	host func(*report.Server)
 	// upgrade returns once the server runs the binary on disk, or with the reason why not.
 	upgrade func() error
+	name    string // in the logbook
 }
 
 // An operator knows a server by the start of its name.
@@ -56,16 +57,23 @@ func (i *inspector) register(server *ttrpc.Server) {
 
 // signIn lets lifecyclectl find the server.
 func (i *inspector) signIn(address string) {
-	if err := i.book.SignIn(i.settings.shortName(), address); err != nil {
+	i.name = nameAt(address)
+	if err := i.book.SignIn(i.name, address); err != nil {
 		log.L.WithError(err).Warn("lifecyclectl will not find this server")
 	}
 }
 
-func (i *inspector) signOut() { i.book.SignOut(i.settings.shortName()) }
+func (i *inspector) signOut() { i.book.SignOut(i.name) }
 
-// signOutDead signs out a server that had no chance to. Its name ends its address.
+// signOutDead signs out a server that had no chance to.
 func signOutDead(c bootstrap.Command, address string) {
-	logbook.For(c.Containerd).SignOut(fmt.Sprintf(shortName, address[strings.LastIndexAny(address, "/-")+1:]))
+	logbook.For(c.Containerd).SignOut(nameAt(address))
+}
+
+// nameAt returns the name that ends a server's address. Unlike its argv[0], the
+// address stays the same when a server is executed anew through a script.
+func nameAt(address string) string {
+	return fmt.Sprintf(shortName, address[strings.LastIndexAny(address, "/-")+1:])
 }
 
 func inJSON[T report.Server | []report.Process](answer func(id string) (T, error)) ttrpc.Method {
@@ -81,7 +89,7 @@ func inJSON[T report.Server | []report.Process](answer func(id string) (T, error
 
 func (i *inspector) status() report.Server {
 	s := report.Server{
-		Name: i.settings.shortName(), Pod: i.settings.Pod, Pid: os.Getpid(), Since: i.since,
+		Name: i.name, Pod: i.settings.Pod, Pid: os.Getpid(), Since: i.since,
 		Binary: os.Args[0], Version: i.system.Version, Parts: i.system.Parts(), Counts: i.Counts(),
 	}
 	i.host(&s)
