@@ -91,7 +91,7 @@ func podsAreDeletedInEveryPhase(c *cluster) {
 			return nil
 		})
 	}
-	c.NoError(errors.Join(append(failures, group.Wait())...))
+	c.NoError(errors.Join(group.Wait(), errors.Join(failures...)))
 	c.Len(c.events("deleted-running", "Killing"), 2*count/len(phases), "events are recorded")
 	c.Empty(c.events("deleted-", "FailedKillPod"))
 	// Once a pod is gone from the API, only the kubelet's log tells of it.
