@@ -30,21 +30,6 @@ func limitedSingly() *cri.LinuxContainerResources {
 	return &cri.LinuxContainerResources{MemoryLimitInBytes: 16 << 20}
 }
 
-func TestEveryOOMKillReadsOOMKilled(t *testing.T) {
-	const kills = 100
-	g := start(t)
-	count := func(g *guest, pod *node.Pod, resources *cri.LinuxContainerResources) {
-		verdicts := map[string]int{}
-		for range kills {
-			verdicts[g.verdict(g.container(pod, "exec "+glutton, resources))]++
-		}
-		g.t.Log(verdicts)
-		g.Equal(map[string]int{oomKilled: kills}, verdicts)
-	}
-	g.sub("at the container's limit", func(g *guest) { count(g, g.pod(), limited(16<<20)) })
-	g.sub("at the pod's limit", func(g *guest) { count(g, g.pod("MemoryMax=32M"), limited(0)) })
-}
-
 // unseen runs a step that ends some containers, and keeps their server stopped until systemd has
 // removed their cgroups. It then sends the server a signal. This is the race that a busy node loses.
 func (g *guest) unseen(then syscall.Signal, step func(pid int), containers ...*node.Container) {
@@ -141,4 +126,22 @@ func TestANeighboursOOMKillIsNotBlamedForASIGKILL(t *testing.T) {
 			g.Equal("137 Error", g.verdict(second), "with the server killed")
 		})
 	}
+}
+
+func TestEveryOOMKillReadsOOMKilled(t *testing.T) {
+	const kills = 100
+	g := start(t)
+	count := func(g *guest, pod *node.Pod, resources *cri.LinuxContainerResources) {
+		g.t.Parallel()
+		verdicts := map[string]int{}
+		for i := range kills {
+			verdicts[g.verdict(g.container(pod, "exec "+glutton, resources))]++
+			if i%10 == 9 {
+				g.t.Log(verdicts)
+			}
+		}
+		g.Equal(map[string]int{oomKilled: kills}, verdicts)
+	}
+	g.sub("at the container's limit", func(g *guest) { count(g, g.pod(), limited(16<<20)) })
+	g.sub("at the pod's limit", func(g *guest) { count(g, g.pod("MemoryMax=32M"), limited(0)) })
 }

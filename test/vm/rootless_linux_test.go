@@ -27,7 +27,7 @@ trap 'status=$?; kill $!; wait; [ $status = 0 ] || tail -n 20 containerd.log' EX
 until [ -S /run/containerd/containerd.sock ]; do sleep 0.2; kill -0 $!; done
 run() { ctr run --runtime "$RUNTIME" --rootfs "$@"; }
 
-run --rm --cgroup '' "$PWD/rootfs" plain /bin/sh -c 'echo $(cat /proc/self/uid_map | head -n1); exit 7' || echo "exit $?"
+run --rm --cgroup '' --cpu-shares 0 "$PWD/rootfs" plain /bin/sh -c 'echo $(cat /proc/self/uid_map | head -n1); exit 7' || echo "exit $?"
 
 run --detach --null-io --cgroup user.slice:test:limited --memory-limit 67108864 "$PWD/rootfs" limited /bin/sh -c 'exec sleep 9999'
 cgroup=$(ctr tasks exec --exec-id where limited /bin/sh -c 'cut -d: -f3 /proc/self/cgroup')

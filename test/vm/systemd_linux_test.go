@@ -49,12 +49,19 @@ func (g *guest) awaitCRI() {
 	})
 }
 
+// onBus guards against a test of D-Bus that passes because the server reached systemd another way.
+func (g *guest) onBus(server int) {
+	g.t.Helper()
+	g.Regexp(fmt.Sprintf(`(?m)^:\S+ +%d `, server), g.host("busctl", "list", "--unique", "--no-legend"))
+}
+
 func TestContainersAndTheShimOutliveSystemctl(t *testing.T) {
 	g := start(t)
 	g.serveAsUnit()
 	pod := g.pod()
 	server := g.server(node.PodNamespace, pod.ID)
 	g.Contains(g.cgroupOf(server), "containerd.service")
+	g.onBus(server)
 	for _, command := range []string{"restart containerd", "daemon-reload", "daemon-reexec", "restart dbus"} {
 		g.sub(command, func(g *guest) {
 			container := g.container(pod, untilTerm, limited(64<<20))
@@ -80,6 +87,7 @@ func TestKillAndWaitNeedNoDBus(t *testing.T) {
 	paused := g.task(untilTerm)
 	g.ready(container)
 
+	g.onBus(g.server(node.PodNamespace, pod.ID))
 	bus, err := strconv.Atoi(g.host("systemctl", "show", "--value", "-p", "MainPID", "dbus"))
 	g.NoError(err)
 	g.NotZero(bus)
