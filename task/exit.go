@@ -45,7 +45,8 @@ func (t *Task) processEnded(p *process, status Status) {
 		t.endTheRest()
 	}
 	if p == t.init || status.Signal == SIGKILL {
-		t.noteOOM(status.Signal == SIGKILL && p == t.init && !p.asked(SIGKILL))
+		killed := status.Signal == SIGKILL || status.Code == signalCode(SIGKILL) // a shell passes on its command's end
+		t.noteOOM(killed && p == t.init && !p.asked(SIGKILL))
 	}
 	if p == t.init {
 		// CRI reads "OOMKilled" from the event and the code from Wait.

@@ -104,9 +104,9 @@ func (c *container) cgroup() *cgroup.Group {
 	if c.known == nil {
 		state, err := c.savedState()
 		if err != nil {
-			return cgroup.New(nil)
+			return cgroup.New(nil, c.stateDir())
 		}
-		c.known = cgroup.New(state.CgroupPaths)
+		c.known = cgroup.New(state.CgroupPaths, c.stateDir())
 	}
 	return c.known
 }
@@ -165,7 +165,7 @@ func (c *container) adoptInit(made *libcontainer.Container, pid int) error {
 		return err
 	}
 	c.mu.Lock()
-	c.known = cgroup.New(state.CgroupPaths)
+	c.known = cgroup.New(state.CgroupPaths, c.stateDir())
 	c.mu.Unlock()
 	return c.streams.TakeTerminal()
 }

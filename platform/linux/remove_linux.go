@@ -64,7 +64,7 @@ func (c *container) destroyAny() error {
 		if err != nil {
 			return err
 		}
-		empty(state.CgroupPaths)
+		c.empty(state.CgroupPaths)
 	}
 	return c.destroy(loaded)
 }
@@ -77,7 +77,7 @@ func (c *container) destroyUnsaved() error {
 		if err != nil {
 			return err
 		}
-		empty(m.GetPaths())
+		c.empty(m.GetPaths())
 		if err := m.Destroy(); err != nil {
 			return err
 		}
@@ -85,10 +85,10 @@ func (c *container) destroyUnsaved() error {
 	return os.RemoveAll(c.stateDir())
 }
 
-func empty(cgroupPaths map[string]string) {
+func (c *container) empty(cgroupPaths map[string]string) {
 	ctx, cancel := context.WithTimeout(context.Background(), leftoversDieWithin)
 	defer cancel()
-	cgroup.New(cgroupPaths).Empty(ctx)
+	cgroup.New(cgroupPaths, c.stateDir()).Empty(ctx)
 }
 
 func (c *container) destroy(made *libcontainer.Container) error {

@@ -23,7 +23,8 @@ import (
 // Group is a container's cgroup. A rootless container may have none, and then
 // it has no processes.
 type Group struct {
-	paths map[string]string // by v1 controller, and "" for the unified hierarchy
+	paths    map[string]string // by v1 controller, and "" for the unified hierarchy
+	stateDir string
 
 	oom   oomState
 	stats statsState
@@ -32,8 +33,11 @@ type Group struct {
 	closed   bool // under sweeping: the next container may have the same paths
 }
 
-// New takes the paths that libcontainer reports.
-func New(paths map[string]string) *Group { return &Group{paths: paths} }
+// New takes the paths that libcontainer reports, and the container's state
+// directory, where it keeps what the next server must know to count OOM kills.
+func New(paths map[string]string, stateDir string) *Group {
+	return &Group{paths: paths, stateDir: stateDir}
+}
 
 // Close comes before the group is removed. A Kill that is late then does nothing.
 func (g *Group) Close() {

@@ -1,36 +1,38 @@
 package cgroup
 
 import (
-	"fmt"
 	"math"
 	"path/filepath"
+	"strings"
 	"sync"
-	"time"
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fscommon"
-	"golang.org/x/sys/unix"
 
-	"containerd-shim-lifecycle-v2/platform/linux/poll"
 	"containerd-shim-lifecycle-v2/task"
 )
 
 // memoryFiles are where a cgroup version keeps the same three figures.
 type memoryFiles struct{ events, limit, peak string }
 
+var (
+	v1Memory = memoryFiles{"memory.oom_control", "memory.limit_in_bytes", "memory.max_usage_in_bytes"}
+	v2Memory = memoryFiles{"memory.events", "memory.max", "memory.peak"}
+)
+
 func (g *Group) memory() (string, memoryFiles) {
 	if cgroups.IsCgroup2UnifiedMode() {
-		return g.paths[""], memoryFiles{"memory.events", "memory.max", "memory.peak"}
+		return g.paths[""], v2Memory
 	}
-	return g.paths["memory"], memoryFiles{"memory.oom_control", "memory.limit_in_bytes", "memory.max_usage_in_bytes"}
+	return g.paths["memory"], v1Memory
 }
 
 type oomState struct {
 	sync.Mutex
-	last     task.OOM
-	watching bool
-	fd       int
-	parent   *tally
+	last   task.OOM
+	watch  *watch
+	share  *share
+	closed bool
 }
 
 // OOM counts the kills for lack of memory, at this group's limit or any above it.
@@ -41,15 +43,23 @@ func (g *Group) OOM(suspect bool) task.OOM {
 	dir, files := g.memory()
 	last := &g.oom.last
 	kills, err := killsIn(dir, files)
-	if gone(err) && suspect && g.oom.parent.unexplained() {
-		kills = last.Kills + 1
+	if gone(err) {
+		g.joinTally()
+		kills = g.oom.share.final(suspect)
 	}
 	if kills > last.Kills {
-		g.oom.parent.explain(kills - last.Kills)
 		last.Kills = kills
 		g.readUsage(dir, files)
 	}
 	return *last
+}
+
+// joinTally is for the groups that systemd removes by itself.
+func (g *Group) joinTally() {
+	dir := g.paths[""]
+	if g.oom.share == nil && !g.oom.closed && cgroups.IsCgroup2UnifiedMode() && strings.HasSuffix(dir, ".scope") {
+		g.oom.share = newShare(dir, filepath.Join(g.stateDir, "oom-tally"))
+	}
 }
 
 func killsIn(dir string, files memoryFiles) (kills uint64, err error) {
@@ -57,7 +67,7 @@ func killsIn(dir string, files memoryFiles) (kills uint64, err error) {
 		return 0, nil
 	}
 	if cgroups.IsCgroup2UnifiedMode() {
-		return fscommon.GetValueByKey(dir, files.events, "oom_kill")
+		return killsBelow(dir)
 	}
 	// v1 counts a kill only in the victim's own cgroup.
 	for _, group := range subtree(dir) {
@@ -77,82 +87,28 @@ func (g *Group) readUsage(dir string, files memoryFiles) {
 }
 
 // WatchOOM calls changed whenever OOM may have a new answer, until Close.
-func (g *Group) WatchOOM(changed func()) error {
+func (g *Group) WatchOOM(changed func()) (err error) {
 	g.oom.Lock()
 	defer g.oom.Unlock()
 	dir, files := g.memory()
-	if dir == "" || g.oom.fd < 0 {
+	if dir == "" || g.oom.closed {
 		return nil
 	}
-	fd, err := unix.Open(filepath.Join(dir, files.events), unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if gone(err) {
+	g.joinTally()
+	if cgroups.IsCgroup2UnifiedMode() {
+		g.readUsage(dir, files)
+	}
+	if g.oom.watch, err = watchFile(filepath.Join(dir, files.events), changed); gone(err) {
 		return nil // no memory controller, or no container any more
 	}
-	if err != nil {
-		return err
-	}
-	events := uint32(unix.EPOLLPRI)
-	if cgroups.IsCgroup2UnifiedMode() {
-		g.oom.parent = tallyOf(filepath.Dir(dir))
-		g.readUsage(dir, files)
-	} else {
-		defer unix.Close(fd)
-		if fd, err = eventFD(dir, fd); err != nil {
-			return err
-		}
-		events = unix.EPOLLIN
-	}
-	g.oom.watching, g.oom.fd = true, fd
-	g.arm(events, changed)
-	return nil
-}
-
-func eventFD(dir string, control int) (int, error) {
-	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
-		return -1, err
-	}
-	if err := cgroups.WriteFile(dir, "cgroup.event_control", fmt.Sprint(fd, control)); err != nil {
-		_ = unix.Close(fd)
-		return -1, err
-	}
-	return fd, nil
-}
-
-// arm reads the descriptor, which clears its event, and waits for the next.
-func (g *Group) arm(events uint32, changed func()) {
-	var discard [256]byte
-	_, _ = unix.Seek(g.oom.fd, 0, 0)
-	if _, err := unix.Read(g.oom.fd, discard[:]); gone(err) {
-		return
-	}
-	poll.Once(g.oom.fd, events, func() {
-		go func() {
-			changed()
-			// v1 rings before it kills, and v2 rings at every brush with the limit.
-			time.Sleep(20 * time.Millisecond)
-			g.oom.Lock()
-			watching := g.oom.watching
-			if watching {
-				g.arm(events, changed)
-			}
-			g.oom.Unlock()
-			for pause := 50 * time.Millisecond; watching && pause < time.Second; pause *= 4 {
-				changed()
-				time.Sleep(pause)
-			}
-		}()
-	})
+	return err
 }
 
 // endWatch also keeps one from starting.
 func (g *Group) endWatch() {
 	g.oom.Lock()
 	defer g.oom.Unlock()
-	if g.oom.watching {
-		poll.Forget(g.oom.fd)
-		_ = unix.Close(g.oom.fd)
-		g.oom.parent.release()
-	}
-	g.oom.watching, g.oom.fd, g.oom.parent = false, -1, nil
+	g.oom.closed = true
+	g.oom.watch.close()
+	g.oom.share.release()
 }
