@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"syscall"
 	"testing"
@@ -72,4 +73,30 @@ func TestAnOOMKillIsToldBetweenStartAndExit(t *testing.T) {
 	r.Equal(killed, r.wait(task))
 	r.NoError(task.Remove(r.ctx))
 	r.eventually(func() error { return log.expect(task.ID(), "create start oom exit delete") })
+}
+
+// systemd removes a scope's cgroups once they are empty, count and all. test/vm has this for v2.
+func TestOnCgroupV1AnOOMKillIsToldThoughItsCgroupIsGone(t *testing.T) {
+	skipOnStock(t)
+	alone(t, node.Config{}, func(r *rig) {
+		if node.CgroupLayout() == node.CgroupV2 {
+			r.t.Skip("this needs cgroup v1")
+		}
+		pod := r.pod()
+		for signal, want := range map[syscall.Signal]string{syscall.SIGUSR1: "137 OOMKilled", syscall.SIGKILL: "137 Error"} {
+			container := r.container(pod, "trap : USR1; sleep 9999 & echo ready; wait; exec "+glutton, limitMemory)
+			r.await(r.logOf(container), "ready")
+			pid, err := container.Pid(r.ctx)
+			r.NoError(err)
+			pids, err := pair(r.ctx, r.Node, node.PodNamespace, container.ID)
+			r.NoError(err)
+
+			// The keeper would replace a server that stands still.
+			r.NoError(errors.Join(syscall.Kill(pids[keeper], syscall.SIGSTOP), syscall.Kill(pids[server], syscall.SIGSTOP)))
+			r.NoError(syscall.Kill(pid, signal))
+			r.eventually(func() error { return syscall.Rmdir("/sys/fs/cgroup/memory" + node.CgroupsPath(container.ID)) })
+			r.NoError(errors.Join(syscall.Kill(pids[server], syscall.SIGCONT), syscall.Kill(pids[keeper], syscall.SIGCONT)))
+			r.Equal(want, r.verdict(container))
+		}
+	})
 }

@@ -46,6 +46,9 @@ func (g *Group) OOM(suspect bool) task.OOM {
 	if gone(err) {
 		g.joinTally()
 		kills = g.oom.share.final(suspect)
+		if suspect && g.oom.watch.ranOut() {
+			kills = last.Kills + 1
+		}
 	}
 	if kills > last.Kills {
 		last.Kills = kills
@@ -71,7 +74,10 @@ func killsIn(dir string, files memoryFiles) (kills uint64, err error) {
 	}
 	// v1 counts a kill only in the victim's own cgroup.
 	for _, group := range subtree(dir) {
-		n, _ := fscommon.GetValueByKey(group, files.events, "oom_kill")
+		n, err := fscommon.GetValueByKey(group, files.events, "oom_kill")
+		if group == dir && gone(err) {
+			return 0, err
+		}
 		kills += n
 	}
 	return kills, nil

@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -19,6 +20,9 @@ type watch struct {
 	fd      int // -1 once closed
 	events  uint32
 	changed func()
+
+	rings  uint64 // of v1's eventfd, each within a second of the last
+	rangAt time.Time
 }
 
 // watchFile watches a file of events: v2's itself, and v1's through an eventfd.
@@ -51,16 +55,45 @@ func eventFD(dir string, control int) (int, error) {
 	return fd, nil
 }
 
-// arm reads the descriptor, which clears its event, and waits for the next.
+// read clears the descriptor's event.
+func (w *watch) read() error {
+	var data [256]byte
+	_, _ = unix.Seek(w.fd, 0, 0)
+	_, err := unix.Read(w.fd, data[:])
+	if time.Since(w.rangAt) > time.Second {
+		w.rings = 0
+	}
+	if err == nil && w.events == unix.EPOLLIN {
+		w.rings, w.rangAt = w.rings+binary.NativeEndian.Uint64(data[:]), time.Now()
+	}
+	return err
+}
+
+// ranOut reports whether a v1 cgroup that is gone had just run out of memory. Its
+// eventfd rings before the kill, and once more a little after the removal.
+func (w *watch) ranOut() bool {
+	if w == nil {
+		return false
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	const removalRingsWithin = 250 * time.Millisecond
+	for start := time.Now(); w.fd >= 0; time.Sleep(time.Millisecond) {
+		if _ = w.read(); w.rings != 1 || time.Since(start) > removalRingsWithin {
+			break
+		}
+	}
+	return w.rings > 1
+}
+
+// arm waits for the next event.
 func (w *watch) arm() (open bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.fd < 0 {
 		return false
 	}
-	var discard [256]byte
-	_, _ = unix.Seek(w.fd, 0, 0)
-	if _, err := unix.Read(w.fd, discard[:]); !gone(err) {
+	if !gone(w.read()) {
 		poll.Once(w.fd, w.events, func() { go w.ring() })
 	}
 	return true
