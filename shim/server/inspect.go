@@ -41,8 +41,6 @@ type inspector struct {
 // An operator knows a server by the start of its name.
 const shortName = "%.12s"
 
-func (s *settings) shortName() string { return fmt.Sprintf(shortName, s.name()) }
-
 func (i *inspector) register(server *ttrpc.Server) {
 	i.since = time.Now()
 	server.RegisterService(report.Service, &ttrpc.ServiceDesc{Methods: map[string]ttrpc.Method{

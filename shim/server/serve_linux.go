@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net"
 	"os"
 	"strings"
@@ -45,7 +46,7 @@ func Serve(args []string, system System) error {
 	logToContainerd(s)
 	seen := newWitness(s.Containerd)
 	if words := k.LastWords(); words != "" {
-		_ = seen.book.SaveCrash(s.shortName(), words) // the log has them too
+		_ = seen.book.SaveCrash(fmt.Sprintf(shortName, s.name()), words) // the log has them too
 		log.L.WithField("stderr", words).Warn("the server failed and was restarted")
 	} else if k.Restarts() > 0 {
 		log.L.WithField("restarts", k.Restarts()).Debug("the server was restarted")
