@@ -19,9 +19,7 @@ type conn struct {
 	raw      syscall.RawConn
 	fd       int
 	listener *Listener
-	counted  bool // under the listener's lock
 
-	spoke    sync.Once
 	unread   []byte   // of the request that ttrpc is reading
 	replay   []uint32 // requests that an earlier server received
 	partial  []byte   // of the response that ttrpc is writing
@@ -44,7 +42,7 @@ func (c *conn) Read(p []byte) (int, error) {
 	for len(c.unread) == 0 {
 		stream, err := c.nextRequest()
 		if err == nil {
-			c.spoke.Do(func() { c.listener.count(c) }) // no later request waits for the listener
+			c.listener.requests.Add(1)
 			c.unread, err = c.admit(stream)
 		}
 		if err != nil {
@@ -86,6 +84,12 @@ func (c *conn) retry(whenReady func(func(uintptr) bool) error, step func(fd uint
 		return !errors.Is(err, unix.EAGAIN)
 	})
 	return errors.Join(closed, err)
+}
+
+func (c *conn) busy() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.ledger != nil && (len(c.ledger.open) > 0 || c.ledger.sending != 0)
 }
 
 // withRequest runs f on a request, if it is still unanswered.

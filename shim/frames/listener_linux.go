@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/containerd/log"
@@ -26,23 +27,22 @@ const (
 
 // Listener is a net.Listener for a ttrpc server.
 type Listener struct {
-	kept    *keeper.Descriptors
-	socket  syscall.RawConn
-	addr    *net.UnixAddr
-	ledgers int // one sparse memory file, with a place for each descriptor number
-	trials  trials
+	kept     *keeper.Descriptors
+	socket   syscall.RawConn
+	addr     *net.UnixAddr
+	ledgers  int // one sparse memory file, with a place for each descriptor number
+	trials   trials
+	requests atomic.Uint64
 
 	mu        sync.Mutex
 	inherited []*conn
-	held      int // connections, used or not
-	conns     int
-	accepts   uint64
+	conns     map[*conn]struct{}
 }
 
 // Listen takes up the socket and the connections of an earlier server. If that
 // one crashed, its unanswered requests are under suspicion.
 func Listen(kept *keeper.Descriptors, socket int, crashed bool) (*Listener, error) {
-	l := &Listener{kept: kept, addr: &net.UnixAddr{Net: "unix", Name: nameOf(socket)}}
+	l := &Listener{kept: kept, addr: &net.UnixAddr{Net: "unix", Name: nameOf(socket)}, conns: map[*conn]struct{}{}}
 	l.trials.turn = make(chan struct{}, 1)
 	err := unix.SetNonblock(socket, true)
 	if err == nil {
@@ -100,19 +100,6 @@ func (l *Listener) inherit(c *conn, err error) {
 		return
 	}
 	l.inherited = append(l.inherited, c)
-	l.count(c)
-}
-
-// count marks a connection as used. A new one is so from its first request, for
-// containerd never closes one whose address it then fails to write down.
-func (l *Listener) count(c *conn) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if !c.counted {
-		c.counted = true
-		l.conns++
-		l.accepts++
-	}
 }
 
 func (c *conn) resume(crashed bool) {
@@ -201,7 +188,7 @@ func (l *Listener) open(fd int) (*conn, error) {
 	c := &conn{File: os.NewFile(uintptr(fd), "ttrpc"), fd: fd, listener: l, ledger: newLedger(memory), answered: map[uint32]func(){}}
 	c.changed.L = &c.mu
 	if c.raw, err = c.SyscallConn(); err == nil {
-		l.held++
+		l.conns[c] = struct{}{}
 	}
 	return c, err
 }
@@ -215,21 +202,24 @@ func (l *Listener) closed(c *conn, memory []byte) {
 	defer l.mu.Unlock()
 	l.kept.Forget(fd)
 	_ = l.erase(fd)
-	l.held--
-	if c.counted {
-		l.conns--
-	}
-	c.counted = true // so that a request read just now does not count it
+	delete(l.conns, c)
 }
 
-// IfUnused runs f, with no connection coming into use meanwhile, if none is in
-// use and no descriptor is kept but the listener's. It gives f the number used so far.
-func (l *Listener) IfUnused(f func(accepts uint64)) {
+// IfUnused runs f, with no connection being accepted meanwhile, if no request is
+// open and no descriptor is kept but the listener's. It gives f the number of
+// requests so far. A quiet connection does not count: after some of its own
+// failures, containerd never closes one.
+func (l *Listener) IfUnused(f func(requests uint64)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	for c := range l.conns {
+		if c.busy() {
+			return
+		}
+	}
 	const ledgers = 1
-	if l.conns == 0 && l.kept.Held() <= ledgers+l.held {
-		f(l.accepts)
+	if l.kept.Held() <= ledgers+len(l.conns) {
+		f(l.requests.Load())
 	}
 }
 
