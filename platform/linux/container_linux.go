@@ -42,6 +42,9 @@ type container struct {
 
 // Container implements task.Platform.
 func (p *Platform) Container(record task.Record) task.Container {
+	if record.Phase == task.Creating {
+		cgroup.Warm()
+	}
 	c := &container{drain: stdio.NewDrain(p.store, record.Serial), recovered: record.Phase != task.Creating}
 	c.takeUp(p, &record, c.drain)
 	c.startFD, _ = p.store.Claim(roleStartFifo, record.Serial)

@@ -9,10 +9,12 @@ import (
 	"time"
 
 	"github.com/containerd/errdefs"
+	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runc/libcontainer"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"containerd-shim-lifecycle-v2/platform/linux/cgroup"
 	"containerd-shim-lifecycle-v2/platform/linux/pidfd"
 	"containerd-shim-lifecycle-v2/task"
 )
@@ -25,6 +27,9 @@ type execProcess struct {
 }
 
 func (c *container) Exec(record task.Record) task.Process {
+	if record.Phase == task.Created && !cgroups.IsCgroup2UnifiedMode() {
+		cgroup.Warm() // on v2 an exec is born in its cgroup
+	}
 	e := &execProcess{container: c}
 	e.wanted, e.cancel = context.WithCancel(context.Background())
 	e.takeUp(c.Platform, &record, c.drain)

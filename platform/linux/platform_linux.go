@@ -9,6 +9,7 @@ import (
 	"github.com/opencontainers/cgroups"
 	"golang.org/x/sys/unix"
 
+	"containerd-shim-lifecycle-v2/platform/linux/cgroup"
 	"containerd-shim-lifecycle-v2/platform/linux/held"
 	"containerd-shim-lifecycle-v2/platform/linux/stdio"
 	"containerd-shim-lifecycle-v2/task"
@@ -47,6 +48,9 @@ func (*Platform) CheckSignal(sig task.Signal) error {
 	}
 	return nil
 }
+
+// Expect says that a Create is on its way.
+func (*Platform) Expect() { cgroup.Warm() }
 
 // AdoptRest takes up what an earlier server held for processes since deleted.
 func (p *Platform) AdoptRest() { stdio.AdoptRest(p.store) }

@@ -28,6 +28,8 @@ type Platform interface {
 	task.Platform
 	// AdoptRest takes up what belongs to no record, once all are loaded.
 	AdoptRest()
+	// Expect says that a Create is on its way.
+	Expect()
 }
 
 // An empty node server waits for the next task, since a warm one starts it sooner.
@@ -71,7 +73,10 @@ func Serve(args []string, system System) error {
 	u := &upgrader{keeper: k, tasks: tasks, sealed: s.Pod == "", running: cmp.Or(k.Binary(), s.Binary)}
 	inspect := &inspector{witness: seen, tasks: tasks, settings: s, system: system, host: u.describe, upgrade: u.insist}
 	inspect.signIn(listener.Addr().String())
-	api, control, err := newAPI(os.Args[0], inspect, u.offer)
+	api, control, err := newAPI(os.Args[0], inspect, func() {
+		platform.Expect()
+		u.offer()
+	})
 	if err != nil {
 		return err
 	}
@@ -93,9 +98,9 @@ func live(k *keeper.Keeper, listener *frames.Listener, s settings, leaving func(
 	for range time.Tick(keeper.Tick) {
 		stay := time.Now().Add(linger)
 		if empty() {
-			listener.IfUnused(func(accepts uint64) {
-				// With no connection since the last tick, empty still holds.
-				if accepts == seen {
+			listener.IfUnused(func(requests uint64) {
+				// With no request since the last tick, empty still holds.
+				if requests == seen {
 					stay = leaveAt
 					if time.Now().After(leaveAt) {
 						k.Leave(func() {
@@ -104,7 +109,7 @@ func live(k *keeper.Keeper, listener *frames.Listener, s settings, leaving func(
 						})
 					}
 				}
-				seen = accepts
+				seen = requests
 			})
 		}
 		if stay.After(leaveAt) {
