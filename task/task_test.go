@@ -15,15 +15,16 @@ import (
 // running is a started task in a world without faults.
 type running struct {
 	*Task
+	t     *testing.T
 	world *world
 	table *Table
 	fake  *fakeProcess
 }
 
-func withTask(t *testing.T, test func(*testing.T, running)) {
+func withTask(t *testing.T, test func(running)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		r := running{world: newWorld(1, 0)}
+		r := running{t: t, world: newWorld(1, 0)}
 		r.table = r.world.boot(DefaultBounds)
 		key := Key{"ns", "c"}
 		if _, err := r.table.Create(t.Context(), Spec{Key: key}); err != nil {
@@ -34,7 +35,7 @@ func withTask(t *testing.T, test func(*testing.T, running)) {
 			t.Fatal(err)
 		}
 		r.world.with(func() { r.fake = r.world.processes[r.init.Serial] })
-		test(t, r)
+		test(r)
 		r.exit(Status{})
 		time.Sleep(time.Hour)
 	})
@@ -43,7 +44,8 @@ func withTask(t *testing.T, test func(*testing.T, running)) {
 func (r running) exit(status Status) { r.world.with(func() { r.world.end(r.fake, status) }) }
 
 func TestKillFailsOnlyForAProcessThatLivesOn(t *testing.T) {
-	withTask(t, func(t *testing.T, r running) {
+	withTask(t, func(r running) {
+		t := r.t
 		r.world.with(func() { r.fake.immortal = true })
 		if _, err := r.Kill(t.Context(), "", SIGKILL, false); err == nil || !strings.Contains(err.Error(), "access denied") {
 			t.Errorf("killing a process that lives on: %v", err)
@@ -65,7 +67,8 @@ func TestKillFailsOnlyForAProcessThatLivesOn(t *testing.T) {
 }
 
 func TestExitWaitsOnlySoLongForAnOOMEventOrAnUnkillableExec(t *testing.T) {
-	withTask(t, func(t *testing.T, r running) {
+	withTask(t, func(r running) {
+		t := r.t
 		_ = r.Exec("stuck", Stdio{}, nil)
 		_, _ = r.Start(t.Context(), "stuck")
 		exec, _ := r.State("stuck")
@@ -87,7 +90,8 @@ func TestExitWaitsOnlySoLongForAnOOMEventOrAnUnkillableExec(t *testing.T) {
 }
 
 func TestSlowCleanUpDelaysTheNextCreateAndNotDelete(t *testing.T) {
-	withTask(t, func(t *testing.T, r running) {
+	withTask(t, func(r running) {
+		t := r.t
 		hook := make(chan struct{})
 		r.world.with(func() { r.fake.removeNot = hook })
 		r.exit(Status{Code: 3})
@@ -109,7 +113,8 @@ func TestSlowCleanUpDelaysTheNextCreateAndNotDelete(t *testing.T) {
 }
 
 func TestTheRecordOfKillsIsBoundedAndKeepsSIGKILL(t *testing.T) {
-	withTask(t, func(t *testing.T, r running) {
+	withTask(t, func(r running) {
+		t := r.t
 		r.world.with(func() { r.fake.immortal = true })
 		for i := range 200 {
 			_, _ = r.Kill(t.Context(), "", Signal(9+i%50), false)
