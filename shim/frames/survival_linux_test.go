@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
@@ -34,6 +35,8 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+var firstRandom = rand.Uint64()
+
 func serveFaults() error {
 	k, err := keeper.Attach()
 	if err != nil {
@@ -51,6 +54,7 @@ func serveFaults() error {
 		"Echo":     func(text string) string { return text },
 		"Pids":     func(string) string { return fmt.Sprint(os.Getpid(), k.Pid()) },
 		"Restarts": func(string) string { return strconv.Itoa(k.Restarts()) },
+		"Random":   func(string) string { return strconv.FormatUint(firstRandom, 10) },
 		"Words":    func(string) string { return k.LastWords() },
 		"Release":  func(string) string { released.Store(true); return "" },
 		"Slow":     func(string) string { time.Sleep(300 * time.Millisecond); return "slow" },
@@ -178,6 +182,23 @@ func TestADeadlockedServerIsReplacedAndLeavesItsStacks(t *testing.T) {
 	}
 	if words := c.call("Words", ""); !strings.Contains(words, "sync.(*Mutex).Lock") {
 		t.Errorf("no stack shows the lock: %.200q", words)
+	}
+}
+
+// Serials are random, and must not repeat those in an earlier server's records.
+func TestEachServerHasItsOwnRandomNumbers(t *testing.T) {
+	c := spawn(t)
+	first, pids := c.call("Random", ""), c.call("Pids", "")
+	var server int
+	if _, err := fmt.Sscan(pids, &server); err != nil {
+		t.Fatal(err)
+	}
+	_ = unix.Kill(server, unix.SIGKILL)
+	for c.call("Pids", "") == pids && !t.Failed() {
+		time.Sleep(time.Millisecond)
+	}
+	if second := c.call("Random", ""); second == first {
+		t.Errorf("both servers drew %s", first)
 	}
 }
 

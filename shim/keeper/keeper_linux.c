@@ -11,8 +11,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/random.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -211,6 +213,9 @@ __attribute__((constructor)) static void keep(int argc, char **argv)
 		int64_t born = now(CLOCK_MONOTONIC);
 		int server = syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0, 0, 0, 0);
 		if (server == 0) {
+			// Go seeds itself from these bytes, which only an exec would renew.
+			if (getrandom((void *)getauxval(AT_RANDOM), 16, 0) != 16)
+				_exit(1);
 			// Go raises the limit for itself, and gives its children the one it found.
 			setrlimit(RLIMIT_NOFILE, &s->nofile);
 			sigprocmask(SIG_SETMASK, &none, NULL);
