@@ -37,8 +37,9 @@ type fakeProcess struct {
 	watcher   func(Status)
 	removed   bool
 	oomKills  uint64
-	immortal  bool // it cannot be signalled
-	removeNot chan struct{}
+	immortal  bool          // it cannot be signalled
+	removeNot chan struct{} // Remove hangs until it is closed
+	signalNot chan struct{} // and so does Signal
 }
 
 func newWorld(seed uint64, faults float64) *world {
@@ -243,6 +244,10 @@ func (h handle) Watch(ended func(Status)) {
 
 // Signal is as unhelpful as Windows: a process on its way out refuses.
 func (h handle) Signal(sig Signal, _ bool) error {
+	var held chan struct{}
+	if h.with(func() { held = h.signalNot }); held != nil {
+		<-held
+	}
 	return h.do(func() error {
 		switch {
 		case h.status != nil || h.immortal:

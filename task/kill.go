@@ -41,9 +41,22 @@ func (t *Task) Kill(ctx context.Context, execID string, sig Signal, all bool) (w
 		}
 		return false, nil
 	}
-	t.unlocked(func() { err = p.system.Signal(sig, reach(p, kill)) })
-	if err == nil {
-		return false, nil
+	return t.deliver(ctx, p, kill)
+}
+
+// deliver judges a signal by the exit, also where the call to send it hangs.
+func (t *Task) deliver(ctx context.Context, p *process, kill Kill) (wasGone bool, _ error) {
+	var err error
+	returned := false
+	go func() {
+		result := p.system.Signal(kill.Signal, reach(p, kill))
+		t.locked(func() {
+			err, returned = result, true
+			t.wake()
+		})
+	}()
+	if gaveUp := t.await(ctx, func() bool { return returned || p.ended }); err == nil {
+		return false, gaveUp
 	}
 	ctx, cancel := context.WithTimeout(ctx, t.config.Bounds.Dying)
 	defer cancel()
@@ -51,7 +64,7 @@ func (t *Task) Kill(ctx context.Context, execID string, sig Signal, all bool) (w
 		return true, nil
 	}
 	// The cause is quoted, not wrapped: its kind must not read as "no such task".
-	return false, fmt.Errorf("process %d is alive and cannot be sent signal %d: %s", p.Pid, sig, err.Error())
+	return false, fmt.Errorf("process %d is alive and cannot be sent signal %d: %s", p.Pid, kill.Signal, err.Error())
 }
 
 func killedUnborn(sig Signal) Exit {

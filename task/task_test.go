@@ -66,6 +66,19 @@ func TestKillFailsOnlyForAProcessThatLivesOn(t *testing.T) {
 	})
 }
 
+func TestKillDoesNotWaitForASignalThatHangsOnADeadProcess(t *testing.T) {
+	withTask(t, func(r running) {
+		hung := make(chan struct{})
+		r.world.with(func() { r.fake.signalNot = hung })
+		time.AfterFunc(time.Second, func() { r.exit(Status{Code: 7}) })
+		time.AfterFunc(time.Minute, func() { close(hung) })
+		began := time.Now()
+		if _, err := r.Kill(r.t.Context(), "", SIGTERM, false); err != nil || time.Since(began) != time.Second {
+			r.t.Errorf("Kill gave %v after %v", err, time.Since(began))
+		}
+	})
+}
+
 func TestExitWaitsOnlySoLongForAnOOMEventOrAnUnkillableExec(t *testing.T) {
 	withTask(t, func(r running) {
 		t := r.t

@@ -125,7 +125,7 @@ func (p *process) Resize(width, height uint16) error {
 
 // Close leaves what an exec has started to run on in the container's job.
 func (p *process) Close() {
-	p.close()
+	go p.close() // a console event that met the exit may never return the handle
 	if p.nested {
 		p.tree.close()
 	}
