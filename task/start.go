@@ -23,7 +23,8 @@ func (t *Task) create(ctx context.Context, spec Spec) (int, error) {
 	if spec.Bundle != p.Bundle || spec.Stdio != p.Stdio || !p.StartedAt.IsZero() {
 		return 0, fmt.Errorf("task %q: %w", p.ID, errdefs.ErrAlreadyExists)
 	}
-	if p.Phase == Creating && !p.busy && !p.Removing {
+	first := p.Phase == Creating && !p.busy && !p.Removing
+	if first {
 		var work context.Context
 		work, p.abort = context.WithCancel(ctx)
 		p.busy = true
@@ -31,6 +32,9 @@ func (t *Task) create(ctx context.Context, spec Spec) (int, error) {
 	}
 	// A failure is told after its clean-up, so that the id is free for a retry.
 	if err := t.await(ctx, func() bool { return p.Deleted() || !p.busy && !p.Removing }); err != nil {
+		if first {
+			t.remove(p) // now, or a retry could join the attempt that is given up
+		}
 		return 0, err
 	}
 	return p.Pid, p.failed()
