@@ -59,6 +59,7 @@ func TestMain(m *testing.M) { node.Main(m.Run) }
 func TestCritest(t *testing.T) {
 	node.NeedControllers(t)
 	n := node.ForTest(t, node.Config{Images: standIns()})
+	confineCgroups(t)
 
 	args := []string{
 		"-runtime-endpoint", n.Endpoint(), "-runtime-handler", *handler, "-config", n.Path("crictl.yaml"),
