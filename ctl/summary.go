@@ -41,18 +41,18 @@ func summarize(p *report.Process) string {
 }
 
 func whyAlive(p *report.Process) string {
-	if kill, ok := firstKill(p, task.SIGKILL); ok {
+	if kill, ok := firstKill(p, only(task.SIGKILL)); ok {
 		return fmt.Sprintf("It is still there %s after SIGKILL: a process that waits in the kernel cannot die before that wait ends.", brief(time.Since(kill.At)))
 	}
-	if kill, ok := firstRequestToEnd(p); ok {
+	if kill, ok := firstKill(p, task.Signal.Polite); ok {
 		return fmt.Sprintf("It is still %s %s after %s.", p.State, brief(time.Since(kill.At)), signalName(kill.Signal))
 	}
 	return fmt.Sprintf("It has not ended: it is %s.", p.State)
 }
 
 func howKilled(p *report.Process) string {
-	polite, askedNicely := firstRequestToEnd(p)
-	fatal, asked := firstKill(p, p.Signal)
+	polite, askedNicely := firstKill(p, task.Signal.Polite)
+	fatal, asked := firstKill(p, only(p.Signal))
 	switch {
 	case p.Signal == 0:
 		return fmt.Sprintf("It exited %s after it was asked to with %s.", brief(p.ExitedAt.Sub(polite.At)), signalName(polite.Signal))
@@ -64,17 +64,15 @@ func howKilled(p *report.Process) string {
 	return fmt.Sprintf("It was killed on request with %s.", signalName(p.Signal))
 }
 
-func firstRequestToEnd(p *report.Process) (report.Kill, bool) {
-	return firstKill(p, task.SIGTERM, task.SIGINT, task.SIGQUIT)
-}
-
-func firstKill(p *report.Process, signals ...task.Signal) (report.Kill, bool) {
-	for _, kill := range p.Kills {
-		if slices.Contains(signals, kill.Signal) {
-			return kill, true
-		}
+func firstKill(p *report.Process, wanted func(task.Signal) bool) (report.Kill, bool) {
+	if i := slices.IndexFunc(p.Kills, func(k report.Kill) bool { return wanted(k.Signal) }); i >= 0 {
+		return p.Kills[i], true
 	}
 	return report.Kill{}, false
+}
+
+func only(sig task.Signal) func(task.Signal) bool {
+	return func(other task.Signal) bool { return other == sig }
 }
 
 func memoryFigures(oom report.OOM) string {

@@ -136,7 +136,7 @@ func judge(s *State, status Status, oom OOM) Exit {
 		exit.Cause = CauseOOM
 	case status.Signal != 0 && !s.asked(status.Signal) && !s.Removing:
 		exit.Cause = CauseSignal
-	case status.Signal != 0 || s.asked(SIGTERM) || s.asked(SIGINT) || s.asked(SIGQUIT):
+	case status.Signal != 0 || s.askedPolitely(): // a SIGKILL that came too late explains nothing
 		exit.Cause = CauseKillRequest
 	}
 	return exit

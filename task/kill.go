@@ -9,7 +9,7 @@ import (
 	"github.com/containerd/errdefs"
 )
 
-const maxKills = 12 // of different signals; a repeat takes no room
+const maxKills = 12 // in a record; once it is half full, repeats are left out
 
 // Kill signals a process. It succeeds for one that is exiting or has exited,
 // and reports whether that was so. An error from the platform counts only if
@@ -44,18 +44,26 @@ func (t *Task) Kill(ctx context.Context, execID string, sig Signal, all bool) (w
 	return t.deliver(ctx, p, kill)
 }
 
-// deliver judges a signal by the exit, also where the call to send it hangs.
-func (t *Task) deliver(ctx context.Context, p *process, kill Kill) (wasGone bool, _ error) {
-	var err error
-	returned := false
+// request asks the platform for a signal. That call can hang on a process that is
+// exiting, so the process's end counts as its answer.
+func (t *Task) request(ctx context.Context, p *process, kill Kill) (refusal, gaveUp error) {
+	var answer error
+	answered := false
 	go func() {
 		result := p.system.Signal(kill.Signal, reach(p, kill))
 		t.locked(func() {
-			err, returned = result, true
+			answer, answered = result, true
 			t.wake()
 		})
 	}()
-	if gaveUp := t.await(ctx, func() bool { return returned || p.ended }); err == nil {
+	gaveUp = t.await(ctx, func() bool { return answered || p.ended })
+	return answer, gaveUp
+}
+
+// deliver judges a signal by the exit.
+func (t *Task) deliver(ctx context.Context, p *process, kill Kill) (wasGone bool, _ error) {
+	refusal, gaveUp := t.request(ctx, p, kill)
+	if refusal == nil {
 		return false, gaveUp
 	}
 	ctx, cancel := context.WithTimeout(ctx, t.config.Bounds.Dying)
@@ -64,7 +72,7 @@ func (t *Task) deliver(ctx context.Context, p *process, kill Kill) (wasGone bool
 		return true, nil
 	}
 	// The cause is quoted, not wrapped: its kind must not read as "no such task".
-	return false, fmt.Errorf("process %d is alive and cannot be sent signal %d: %s", p.Pid, kill.Signal, err.Error())
+	return false, fmt.Errorf("process %d is alive and cannot be sent signal %d: %s", p.Pid, kill.Signal, refusal.Error())
 }
 
 func killedUnborn(sig Signal) Exit {
@@ -104,8 +112,10 @@ func (s *State) asked(sig Signal) bool {
 }
 
 // AskedToEnd reports whether a signal that ends a process was asked for.
-func (s *State) AskedToEnd() bool {
-	return slices.ContainsFunc([]Signal{SIGINT, SIGQUIT, SIGKILL, SIGTERM}, s.asked)
+func (s *State) AskedToEnd() bool { return s.asked(SIGKILL) || s.askedPolitely() }
+
+func (s *State) askedPolitely() bool {
+	return slices.ContainsFunc(s.Kills, func(k Kill) bool { return k.Signal.Polite() })
 }
 
 // reportIfStuck names what keeps a killed process alive. It stays running
@@ -131,9 +141,7 @@ func (t *Task) signal(p *process, kill Kill) {
 	if p.Pid == 0 || p.ended {
 		return
 	}
-	var err error
-	t.unlocked(func() { err = p.system.Signal(kill.Signal, reach(p, kill)) })
-	if err != nil && kill.Signal == SIGKILL {
+	if refusal, _ := t.request(context.Background(), p, kill); refusal != nil && kill.Signal == SIGKILL {
 		// Something waits for this exit, and nobody else will ask again.
 		time.AfterFunc(t.config.Bounds.Dying, func() { t.locked(func() { t.signal(p, kill) }) })
 	}

@@ -24,7 +24,7 @@ type Process interface {
 	// has ended. It is called when there first is a pid.
 	Watch(ended func(Status))
 	// Signal signals the process, or with all its container (init) or its
-	// process group (exec). It is called only after Watch.
+	// process group (exec). It is called only after Watch, and may come after the end.
 	Signal(sig Signal, all bool) error
 	// Resize sets the size of the terminal, if there is one.
 	Resize(width, height uint32) error

@@ -123,6 +123,9 @@ const (
 	SIGTERM Signal = 15
 )
 
+// Polite reports whether the signal asks a process to end, and leaves it the choice.
+func (s Signal) Polite() bool { return s == SIGINT || s == SIGQUIT || s == SIGTERM }
+
 // OOM sums up the out-of-memory kills in a container.
 type OOM struct {
 	Kills uint64

@@ -1,8 +1,6 @@
 package task
 
-import (
-	"slices"
-)
+import "slices"
 
 // Saved is a record that an earlier server left in the journal.
 type Saved struct {

@@ -79,6 +79,19 @@ func TestKillDoesNotWaitForASignalThatHangsOnADeadProcess(t *testing.T) {
 	})
 }
 
+func TestRemovalDoesNotWaitForASignalThatHangsOnADeadProcess(t *testing.T) {
+	withTask(t, func(r running) {
+		hung := make(chan struct{})
+		r.world.with(func() { r.fake.signalNot = hung })
+		time.AfterFunc(time.Second, func() { r.exit(Status{Code: 7}) })
+		time.AfterFunc(time.Minute, func() { close(hung) })
+		began := time.Now()
+		if record, err := r.Reclaim(r.t.Context()); err != nil || record.Exit.Code != 7 || time.Since(began) > 2*time.Second {
+			r.t.Errorf("Reclaim gave %+v, %v after %v", record.Exit, err, time.Since(began))
+		}
+	})
+}
+
 func TestExitWaitsOnlySoLongForAnOOMEventOrAnUnkillableExec(t *testing.T) {
 	withTask(t, func(r running) {
 		t := r.t
