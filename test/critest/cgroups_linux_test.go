@@ -15,23 +15,18 @@ import (
 )
 
 // confineCgroups shows the node's cgroup parent as each hierarchy's root. critest names no parent
-// under cgroupfs, so its pods would go to the machine's own /k8s.io. On v2 they still do: a parent
-// shown as the root would need the machine's root to delegate its controllers first.
+// under cgroupfs, so its pods would go to the machine's own /k8s.io.
 func confineCgroups(t *testing.T) {
 	t.Helper()
-	if node.CgroupLayout() == node.CgroupV2 {
-		return
+	if node.UsesSystemd() {
+		return // the machine is thrown away
 	}
+	require.NoError(t, node.MakeCgroupParent())
 	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
 	require.NoError(t, err)
 	for _, mount := range mounts {
 		root, parent := mount.Mountpoint, mount.Mountpoint+node.CgroupParent()
-		require.NoError(t, os.MkdirAll(parent, 0o755))
-		for _, name := range []string{"cpuset.cpus", "cpuset.mems"} {
-			if all, err := os.ReadFile(filepath.Join(root, name)); err == nil {
-				require.NoError(t, os.WriteFile(filepath.Join(parent, name), all, 0))
-			}
-		}
+		require.NoError(t, os.MkdirAll(parent, 0o755)) // in a hierarchy that libcontainer does not know
 		whole, part := cloneMount(t, root), cloneMount(t, parent)
 		require.NoError(t, replaceMount(root, part))
 		t.Cleanup(func() {

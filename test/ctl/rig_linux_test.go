@@ -192,7 +192,7 @@ func (r *rig) shell(script string) *node.Task {
 
 func (r *rig) awaitReady(task *node.Task) {
 	r.t.Helper()
-	r.eventually(func() error { return unless(task.Stdout.String() == "ready\n", "not ready") })
+	r.eventually(node.Holds(task.Stdout.String, "ready\n"))
 }
 
 // finish waits for a task's exit, and deletes it.

@@ -73,6 +73,15 @@ func TestTheManualWithTheDeb(t *testing.T) {
 	followManual(t, n, root+"/usr", install, install, func() { dpkg("--purge", node.ShimName) })
 }
 
+func TestTheManualWithTheRPM(t *testing.T) {
+	n := bareNode(t)
+	root := n.Path("machine")
+	rpm := func(args ...string) { run(t, n.Dir, "rpm", append([]string{"--root", root}, args...)...) }
+	// Debian's rpm installs only when it is told that this is meant.
+	install := func() { rpm("--upgrade", "--replacepkgs", "--force-debian", artifact(t, ".rpm")) }
+	followManual(t, n, root+"/usr", install, install, func() { rpm("--erase", "--force-debian", node.ShimName) })
+}
+
 func TestTheManualWithMakeInstallFromAClone(t *testing.T) {
 	source, err := exec.CommandContext(t.Context(), "git", "rev-parse", "--show-toplevel").Output()
 	if err != nil {

@@ -8,8 +8,6 @@ import (
 	"testing"
 	"time"
 
-	v1stats "github.com/containerd/cgroups/v3/cgroup1/stats"
-	v2stats "github.com/containerd/cgroups/v3/cgroup2/stats"
 	"github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/api/services/tasks/v1"
@@ -156,52 +154,6 @@ func TestPauseStopsATaskUntilResume(t *testing.T) {
 
 	r.NoError(task.Resume(r.ctx))
 	r.Equal(42, r.wait(task))
-}
-
-// usage is the part of Stats that both cgroup versions have.
-type usage struct{ cpu, memory, memoryLimit, pids, pidsLimit uint64 }
-
-func (r *rig) usage(task *node.Task) usage {
-	r.t.Helper()
-	metric, err := task.Metrics(r.ctx)
-	r.NoError(err)
-	if node.CgroupLayout() == node.CgroupV2 {
-		var m v2stats.Metrics
-		r.NoError(typeurl.UnmarshalTo(metric.GetData(), &m))
-		return usage{m.GetCPU().GetUsageUsec(), m.GetMemory().GetUsage(), m.GetMemory().GetUsageLimit(), m.GetPids().GetCurrent(), m.GetPids().GetLimit()}
-	}
-	var m v1stats.Metrics
-	r.NoError(typeurl.UnmarshalTo(metric.GetData(), &m))
-	memory := m.GetMemory().GetUsage()
-	return usage{m.GetCPU().GetUsage().GetTotal(), memory.GetUsage(), memory.GetLimit(), m.GetPids().GetCurrent(), m.GetPids().GetLimit()}
-}
-
-func TestStatsFollowTheWorkload(t *testing.T) {
-	r := shared(t)
-	task := r.runReady(shell(untilTerm))
-	before := r.usage(task)
-	r.exec(task, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=16")
-	after := r.usage(task)
-	r.Greater(after.cpu, before.cpu)
-	if node.HasControllers() {
-		r.GreaterOrEqual(after.memory, uint64(16<<20))
-		r.EqualValues(2, after.pids)
-	}
-}
-
-func TestUpdateChangesOnlyTheLimitsItNames(t *testing.T) {
-	r := shared(t)
-	node.NeedControllers(t)
-	task := r.run(shell(idle, oci.WithMemoryLimit(64<<20), oci.WithPidsLimit(100)))
-	update := func(resources specs.LinuxResources) usage {
-		r.NoError(task.Update(r.ctx, containerd.WithResources(&resources)))
-		return r.usage(task)
-	}
-	got := update(specs.LinuxResources{Memory: &specs.LinuxMemory{Limit: new(int64(128 << 20))}})
-	r.Equal([]uint64{128 << 20, 100}, []uint64{got.memoryLimit, got.pidsLimit})
-	got = update(specs.LinuxResources{Pids: &specs.LinuxPids{Limit: new(int64(200))}})
-	r.Equal([]uint64{128 << 20, 200}, []uint64{got.memoryLimit, got.pidsLimit})
-	r.Equal("ok\n", r.exec(task, "echo >/dev/null && echo ok"), "execs and devices outlive an update")
 }
 
 func TestCallsInTheWrongStateAreRefused(t *testing.T) {

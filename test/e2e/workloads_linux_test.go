@@ -157,15 +157,9 @@ func (r *rig) status(process containerd.Process) containerd.ProcessStatus {
 	return status.Status
 }
 
-// await waits until some growing text contains want.
 func (r *rig) await(text func() string, want string) {
 	r.t.Helper()
-	r.eventually(func() error {
-		if got := text(); !strings.Contains(got, want) {
-			return fmt.Errorf("no %q in the %d bytes that end %q", want, len(got), got[max(0, len(got)-300):])
-		}
-		return nil
-	})
+	r.eventually(node.Holds(text, want))
 }
 
 // pod runs a pod that is removed when the test ends.

@@ -45,7 +45,7 @@ func startCluster(t *testing.T, config node.Config, runtimeClass string) *cluste
 	node.NeedControllers(t)
 	c := &cluster{Node: node.ForTest(t, config), Assertions: require.New(t), t: t, runtimeClass: runtimeClass}
 	c.configure()
-	c.NoError(makeCgroupRoots())
+	c.NoError(node.MakeCgroupParent())
 	t.Cleanup(func() {
 		if !t.Failed() {
 			assert.NoError(t, removeKubeletCgroups())
@@ -164,15 +164,9 @@ func (c *cluster) eventually(check func() error) {
 	c.NoError(c.poll(check))
 }
 
-// await waits until some growing text contains want.
 func (c *cluster) await(text func() string, want string) {
 	c.t.Helper()
-	c.eventually(func() error {
-		if got := text(); !strings.Contains(got, want) {
-			return fmt.Errorf("no %q in %q", want, got)
-		}
-		return nil
-	})
+	c.eventually(node.Holds(text, want))
 }
 
 // read returns the text of a file, or none if it does not exist yet.

@@ -51,37 +51,9 @@ func furnishNamespaces() error {
 	return errors.Join(errs...)
 }
 
-// cgroupRoots returns the node's cgroup parent in every hierarchy.
-func cgroupRoots() []string {
-	hierarchies := []string{"/sys/fs/cgroup/cgroup.procs"}
-	if node.CgroupLayout() != node.CgroupV2 {
-		hierarchies, _ = filepath.Glob("/sys/fs/cgroup/*/cgroup.procs")
-	}
-	var roots []string
-	for _, procs := range hierarchies {
-		roots = append(roots, filepath.Dir(procs)+node.CgroupParent())
-	}
-	return roots
-}
-
-// makeCgroupRoots makes what the kubelet expects to find.
-func makeCgroupRoots() error {
-	var errs []error
-	for _, root := range cgroupRoots() {
-		errs = append(errs, os.MkdirAll(root, 0o755))
-		for _, name := range []string{"cpuset.cpus", "cpuset.mems"} {
-			// On v1 a new cpuset is empty, and so takes no process.
-			if all, err := os.ReadFile(filepath.Join(root, "..", name)); err == nil {
-				errs = append(errs, os.WriteFile(filepath.Join(root, name), all, 0))
-			}
-		}
-	}
-	return errors.Join(errs...)
-}
-
 // removeKubeletCgroups removes the cgroups that outlast all pods. It fails while a pod's is left.
 func removeKubeletCgroups() error {
-	for _, root := range cgroupRoots() {
+	for _, root := range node.CgroupParentDirs() {
 		for _, name := range []string{"kubepods/besteffort", "kubepods/burstable", "kubepods"} {
 			if err := os.Remove(filepath.Join(root, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return err

@@ -6,7 +6,7 @@ TEST_KUBERNETES ?= $(KUBERNETES_PREFIX)/bin
 
 .PHONY: test-k8s
 test-k8s: TEST_TIMEOUT = 1h
-test-k8s: $(TEST_KUBERNETES)/kubelet test-rig
+test-k8s: $(TEST_KUBERNETES)/kubelet test-rig bin/lifecyclectl
 	TEST_KUBERNETES=$(TEST_KUBERNETES) $(GO_TEST) -v ./test/k8s
 
 $(KUBERNETES_PREFIX)/bin/kubelet:

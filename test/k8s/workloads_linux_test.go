@@ -109,13 +109,13 @@ func (c *cluster) runDeployment(name string, replicas int, spec podSpec) []pod {
 	return c.awaitApp(name, replicas)
 }
 
+// createRuntimeClass goes the way of the manual.
 func (c *cluster) createRuntimeClass(handler string) {
 	c.t.Helper()
-	_, err := create(c, struct {
-		object
-		Handler string `json:"handler"`
-	}{object{"node.k8s.io/v1", "RuntimeClass", metadata{Name: handler}}, handler})
+	printed, err := c.Operate(c.t.Context(), node.BuiltCtl(), "config", "--runtime-class", "--handler", handler)
 	c.NoError(err)
+	_, err = c.output([]byte(printed.Stdout), "apply", "--filename=-")
+	c.NoError(err, printed.Stderr)
 }
 
 // reached says how a pod is, unless it is in the given state.

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/manager"
 	"golang.org/x/sys/unix"
 )
 
@@ -119,15 +121,31 @@ func bind(source, target string, flags uintptr) error {
 	return os.NewSyscallError("bind "+target, unix.Mount(source, target, "", unix.MS_BIND|flags, ""))
 }
 
-// cgroupDirs lists the parent and all below it, in every hierarchy, children first.
-func cgroupDirs() []string {
+// MakeCgroupParent makes the parent ahead of the first container, as that would: with the CPUs
+// and memory nodes of its hierarchy on v1, and with its controllers on v2.
+func MakeCgroupParent() error {
+	parent, err := manager.New(&cgroups.Cgroup{Path: CgroupParent(), Resources: &cgroups.Resources{}})
+	if err != nil {
+		return err
+	}
+	const noProcess = -1
+	return parent.Apply(noProcess)
+}
+
+// CgroupParentDirs lists the parent in every hierarchy that has it.
+func CgroupParentDirs() []string {
 	pattern := cgroupRoot + "/*" + CgroupParent()
 	if CgroupLayout() == CgroupV2 {
 		pattern = cgroupRoot + CgroupParent()
 	}
 	parents, _ := filepath.Glob(pattern)
+	return parents
+}
+
+// cgroupDirs lists the parent and all below it, in every hierarchy, children first.
+func cgroupDirs() []string {
 	var dirs []string
-	for _, parent := range parents {
+	for _, parent := range CgroupParentDirs() {
 		_ = filepath.WalkDir(parent, func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && entry.IsDir() {
 				dirs = append(dirs, path)

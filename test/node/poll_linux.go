@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"fmt"
+	"strings"
 	"time"
 )
 
@@ -28,4 +29,14 @@ func Eventually(ctx context.Context, timeout time.Duration, check func() error) 
 // retry is for clean-up, which no cancellation may cut short.
 func retry(timeout time.Duration, step func() error) error {
 	return Eventually(context.Background(), timeout, step)
+}
+
+// Holds is a check for [Eventually] that some growing text contains want.
+func Holds(text func() string, want string) func() error {
+	return func() error {
+		if got := text(); !strings.Contains(got, want) {
+			return fmt.Errorf("no %q in the %d bytes that end %q", want, len(got), got[max(0, len(got)-1000):])
+		}
+		return nil
+	}
 }

@@ -104,15 +104,9 @@ func (g *guest) eventually(check func() error) {
 	g.NoError(node.Eventually(g.ctx, patience, check))
 }
 
-// await waits until some changing text contains want.
 func (g *guest) await(text func() string, want string) {
 	g.t.Helper()
-	g.eventually(func() error {
-		if got := text(); !strings.Contains(got, want) {
-			return fmt.Errorf("no %q in %q", want, got)
-		}
-		return nil
-	})
+	g.eventually(node.Holds(text, want))
 }
 
 // host runs a program outside any container, also during a test's clean-up.
