@@ -115,7 +115,7 @@ func checkBinary(ctx context.Context, path string) []Finding {
 		err = shims.SelfTest(ctx, path)
 	}
 	if err != nil {
-		c.add(Problem, "install the shim again", "%s fails its self-test: %v", path, err)
+		c.add(Problem, "remove that cause, or install the shim again", "%s fails its self-test: %v", path, err)
 	}
 	return c.orOK("%s is %s", path, build)
 }

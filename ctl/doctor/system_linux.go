@@ -37,17 +37,9 @@ func checkKernel() []Finding {
 		ok, _ := kernelversion.GreaterEqualThan(kernelversion.KernelVersion{Kernel: major, Major: minor})
 		return ok
 	}
-	pidfd, err := unix.PidfdOpen(os.Getpid(), 0)
-	if err == nil {
-		defer unix.Close(pidfd)
-		// Waiting on a pidfd came a release after opening one. This process is not its own child.
-		if err = unix.Waitid(unix.P_PIDFD, pidfd, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG, nil); errors.Is(err, unix.ECHILD) {
-			err = nil
-		}
-	}
 	switch {
-	case err != nil:
-		c.add(Problem, "run Linux 5.4 or later, with no seccomp filter that refuses pidfd calls", "Linux %s has no working pidfds: %v", release, err)
+	case !atLeast(5, 4):
+		c.add(Warning, "run Linux 5.4 or later", "Linux %s may lack pidfds; if so, the binary fails its self-test", release)
 	case !atLeast(6, 15):
 		c.add(OK, "", "Linux %s; before 6.15, two deaths of the shim in one container's life can lose its exit code", release)
 	}

@@ -3,9 +3,7 @@ package linux
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"sync"
 	"time"
@@ -20,13 +18,8 @@ import (
 	"containerd-shim-lifecycle-v2/task"
 )
 
-const (
-	// The stock shim's, where `runc list` and node agents look.
-	defaultRoot = "/run/containerd/runc"
-	// libcontainer's init waits to write to this fifo, in its state directory.
-	startFifo     = "exec.fifo"
-	roleStartFifo = "go"
-)
+// The stock shim's, where `runc list` and node agents look.
+const defaultRoot = "/run/containerd/runc"
 
 // container keeps no libcontainer.Container: one is loaded for each use. That
 // costs little, frees its memory, and keeps its lock from joining unrelated calls.
@@ -112,108 +105,6 @@ func (c *container) cgroup() *cgroup.Group {
 		c.known = cgroup.New(state.CgroupPaths, c.stateDir())
 	}
 	return c.known
-}
-
-func (c *container) Create(ctx context.Context) (pid int, err error) {
-	err = inBundle(ctx, c.spec.Bundle, func() error {
-		if err := c.clearLeftovers(); err != nil {
-			return err
-		}
-		if err := mountRootfs(&c.spec); err != nil {
-			return err
-		}
-		if c.spec.Checkpoint != "" {
-			return checkCriu() // the process comes with Start
-		}
-		pid, err = c.createInit((*libcontainer.Container).Start)
-		return err
-	})
-	return pid, err
-}
-
-// createInit makes the container and its init. It runs in the bundle.
-func (c *container) createInit(spawn func(*libcontainer.Container, *libcontainer.Process) error) (int, error) {
-	config, child, err := c.configure()
-	if err != nil {
-		return 0, err
-	}
-	made, err := libcontainer.Create(c.root(), c.spec.ID, config)
-	if err != nil {
-		return 0, classify(err)
-	}
-	pid := 0
-	err = c.launch(config, child, c.spec.Options, func() error { return classify(spawn(made, child)) })
-	if err == nil {
-		// Init is this process's child, and nothing else here reaps.
-		pid, _ = child.Pid()
-		err = c.adoptInit(made, pid)
-	}
-	if err != nil {
-		if pid != 0 && child.Signal(unix.SIGKILL) == nil {
-			_, _ = child.Wait()
-		}
-		return 0, errors.Join(err, c.destroy(made))
-	}
-	return pid, nil
-}
-
-func (c *container) adoptInit(made *libcontainer.Container, pid int) error {
-	handle, err := pidfd.Open(c.store, rolePidfd, c.spec.Serial, pid)
-	if err != nil {
-		return err
-	}
-	c.handle.Store(handle)
-	state, err := made.State()
-	if err != nil {
-		return err
-	}
-	c.mu.Lock()
-	c.known = cgroup.New(state.CgroupPaths, c.stateDir())
-	c.mu.Unlock()
-	return c.streams.TakeTerminal()
-}
-
-// Start does what libcontainer's Exec does, but can be repeated, and leaves no
-// thread behind if init dies first.
-func (c *container) Start() (int, error) {
-	c.starting.Lock()
-	defer c.starting.Unlock()
-	defer c.streams.Flow()
-	if c.spec.Checkpoint != "" {
-		return c.restore()
-	}
-	handle := c.handle.Load()
-	if handle == nil {
-		return 0, errStopped()
-	}
-	if err := c.openStartFifo(); err != nil {
-		return handle.Pid, err
-	}
-	err := c.awaitProgram()
-	// libcontainer takes a container without this file for a running one.
-	_ = os.Remove(filepath.Join(c.stateDir(), startFifo))
-	c.closeStartFifo()
-	return handle.Pid, err
-}
-
-func (c *container) openStartFifo() (err error) {
-	if c.startFD >= 0 {
-		return nil
-	}
-	c.startFD, err = c.store.Open(roleStartFifo, c.spec.Serial, func() (int, error) {
-		return unix.Open(filepath.Join(c.stateDir(), startFifo), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-	})
-	if errors.Is(err, unix.ENOENT) && c.recovered {
-		return nil // an earlier server got further
-	}
-	return os.NewSyscallError("open "+startFifo, err)
-}
-
-func (c *container) closeStartFifo() {
-	if c.startFD >= 0 {
-		c.store.Close(c.startFD)
-		c.startFD = -1
-	}
 }
 
 func (c *container) Signal(sig task.Signal, all bool) error {

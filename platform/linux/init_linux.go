@@ -1,15 +1,12 @@
 package linux
 
 import (
-	"errors"
 	"os"
 	"runtime"
-	"strconv"
 
 	_ "github.com/opencontainers/cgroups/devices" // device rules for libcontainer
 	"github.com/opencontainers/runc/libcontainer"
 	_ "github.com/opencontainers/runc/libcontainer/nsenter" // namespaces, entered before Go starts
-	"golang.org/x/sys/unix"
 )
 
 // libcontainer executes this binary as "init" for each container and exec.
@@ -20,78 +17,4 @@ func init() {
 		waitAtGate()
 		libcontainer.Init()
 	}
-}
-
-// An exec runs as soon as libcontainer has made it, so a server that died just
-// then would leave a process that nobody holds. It therefore first waits at a
-// gate, on the socket that libcontainer passes for a pidfd.
-const gateEnv = "_LIBCONTAINER_PIDFD_SOCK"
-
-func waitAtGate() {
-	gate, err := strconv.Atoi(os.Getenv(gateEnv))
-	if err != nil {
-		return
-	}
-	socket, word := os.NewFile(uintptr(gate), "gate"), []byte{0}
-	if _, err = socket.Write(word); err == nil {
-		_, err = socket.Read(word)
-	}
-	if errors.Join(err, socket.Close(), os.Unsetenv(gateEnv)) != nil {
-		os.Exit(255)
-	}
-}
-
-// throughGate runs start, and lets its process go on only if admit agrees.
-func throughGate(child *libcontainer.Process, admit func(pid int) error, start func() error) error {
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("socketpair", err)
-	}
-	gate := pair[0]
-	defer unix.Close(gate)
-	child.PidfdSocket = os.NewFile(uintptr(pair[1]), "gate")
-	defer child.PidfdSocket.Close()
-	if err := unix.SetsockoptInt(gate, unix.SOL_SOCKET, unix.SO_PASSCRED, 1); err != nil {
-		return os.NewSyscallError("setsockopt", err)
-	}
-	admitted := make(chan error, 1)
-	go func() {
-		pid, err := senderOf(gate)
-		if err == nil {
-			err = admit(pid)
-		}
-		if err == nil {
-			_, err = unix.Write(gate, []byte{0})
-		}
-		_ = unix.Shutdown(gate, unix.SHUT_RDWR)
-		admitted <- err
-	}()
-	err = start()
-	_ = unix.Shutdown(gate, unix.SHUT_RD)
-	if refused := <-admitted; err == nil || refused != nil && !errors.Is(refused, errNobody) {
-		return refused
-	}
-	return err
-}
-
-var errNobody = errors.New("the process did not report")
-
-func senderOf(socket int) (int, error) {
-	control := make([]byte, unix.CmsgSpace(unix.SizeofUcred))
-	n, size, _, _, err := unix.Recvmsg(socket, []byte{0}, control, 0)
-	for errors.Is(err, unix.EINTR) {
-		n, size, _, _, err = unix.Recvmsg(socket, []byte{0}, control, 0)
-	}
-	if err != nil || n == 0 {
-		return 0, errNobody
-	}
-	messages, err := unix.ParseSocketControlMessage(control[:size])
-	if err != nil || len(messages) == 0 {
-		return 0, errNobody
-	}
-	sender, err := unix.ParseUnixCredentials(&messages[0])
-	if err != nil {
-		return 0, err
-	}
-	return int(sender.Pid), nil
 }

@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runc/libcontainer"
 	"github.com/opencontainers/runc/libcontainer/configs"
 	"golang.org/x/sys/unix"
@@ -155,8 +154,4 @@ func (p *process) dropHandle() {
 	if handle := p.handle.Swap(nil); handle != nil {
 		handle.Abandon()
 	}
-}
-
-func errStopped() error {
-	return fmt.Errorf("the container has stopped: %w", errdefs.ErrFailedPrecondition)
 }

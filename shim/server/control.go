@@ -26,8 +26,12 @@ const (
 	debugKey       = "lifecycle-debug"
 )
 
-// How long a server stays for a containerd that was given its address.
-const expectFor = 30 * time.Second
+const (
+	// How long, and how often, a start command tries to join a server.
+	findWithin, findTries = 30 * time.Second, 5
+	// How long a server stays for a containerd that was given its address.
+	expectFor = 30 * time.Second
+)
 
 type control struct {
 	tasks *task.Table

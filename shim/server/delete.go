@@ -18,6 +18,18 @@ func neverCreated() task.State {
 	return task.State{Exit: task.Exit{Code: task.UnknownCode, At: time.Now()}}
 }
 
+func askServer(ctx context.Context, c bootstrap.Command) error {
+	address, err := bootstrap.ServerOf(c.Bundle)
+	if err != nil {
+		return err
+	}
+	conn, err := dial(address)
+	if err != nil {
+		return err
+	}
+	return call(ctx, conn, methodReclaim, c.Key, c.Debug)
+}
+
 // reclaimSaved is a server for one task and one call. containerd sends the events.
 func reclaimSaved(ctx context.Context, c bootstrap.Command, saved task.Saved, platform task.Platform, files task.Journal) (task.State, error) {
 	tasks := task.NewTable(task.Config{

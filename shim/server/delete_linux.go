@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"path/filepath"
 	"time"
@@ -46,18 +45,6 @@ func Delete(c bootstrap.Command, system System) (task.State, error) {
 	}
 	removeDeadSocket(c)
 	return reclaim(ctx, c, file, system)
-}
-
-func askServer(ctx context.Context, c bootstrap.Command) error {
-	path, err := socketOf(c.Bundle)
-	if err != nil {
-		return err
-	}
-	conn, err := net.Dial("unix", path)
-	if err != nil {
-		return err
-	}
-	return call(ctx, conn, methodReclaim, c.Key, c.Debug)
 }
 
 func reclaim(ctx context.Context, c bootstrap.Command, file *os.File, system System) (task.State, error) {

@@ -48,15 +48,3 @@ func Delete(c bootstrap.Command, system System) (task.State, error) {
 		askErr = askServer(ctx, c)
 	}
 }
-
-func askServer(ctx context.Context, c bootstrap.Command) error {
-	path, err := bootstrap.ServerOf(c.Bundle)
-	if err != nil {
-		return err
-	}
-	conn, err := dial(path)
-	if err != nil {
-		return err
-	}
-	return call(ctx, conn, methodReclaim, c.Key, c.Debug)
-}

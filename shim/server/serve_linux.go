@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
-	"containerd-shim-lifecycle-v2/shim/events"
 	"containerd-shim-lifecycle-v2/shim/frames"
 	"containerd-shim-lifecycle-v2/shim/keeper"
 	"containerd-shim-lifecycle-v2/task"
@@ -56,11 +53,8 @@ func Serve(args []string, system System) error {
 
 	kept := &k.Descriptors
 	platform := system.Platform(kept, k.Memlock())
-	publisher := &events.Publisher{Dial: func() (net.Conn, error) { return net.Dial("unix", strings.TrimPrefix(s.Events, "unix://")) }}
 	files := newJournalFiles(kept)
-	tasks := task.NewTable(task.Config{
-		Platform: platform, Journal: journal.Journal{Holder: files}, Publish: publisher.Publish, Witness: seen, Bounds: task.DefaultBounds,
-	})
+	tasks := s.newTable(platform, journal.Journal{Holder: files}, seen)
 	listener, err := frames.Listen(kept, keeper.ListenerFD, k.Faults() > 0)
 	if err != nil {
 		return err

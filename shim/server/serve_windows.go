@@ -7,7 +7,6 @@ import (
 	"os"
 	"time"
 
-	"containerd-shim-lifecycle-v2/shim/events"
 	"containerd-shim-lifecycle-v2/task"
 	"containerd-shim-lifecycle-v2/task/journal"
 )
@@ -35,11 +34,8 @@ func Serve(args []string, system System) error {
 		return errors.New("serve is for the start command to run")
 	}
 	platform := system.Platform(listenProtected)
-	publisher := &events.Publisher{Dial: func() (net.Conn, error) { return dial(s.Events) }}
 	seen := newWitness(s.Containerd)
-	tasks := task.NewTable(task.Config{
-		Platform: platform, Journal: journal.Unheld{}, Publish: publisher.Publish, Witness: seen, Bounds: task.DefaultBounds,
-	})
+	tasks := s.newTable(platform, journal.Unheld{}, seen)
 	joined := make(chan struct{}, 1)
 	inspect := &inspector{witness: seen, tasks: tasks, settings: s, system: system, host: describeHost(), upgrade: cannotUpgrade}
 	api, control, err := newAPI(os.Args[0], inspect, func() {

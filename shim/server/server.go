@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"flag"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go/features"
 
 	"containerd-shim-lifecycle-v2/shim/bootstrap"
+	"containerd-shim-lifecycle-v2/shim/events"
 	"containerd-shim-lifecycle-v2/shim/options"
 	"containerd-shim-lifecycle-v2/task"
 )
@@ -60,6 +62,11 @@ func (s *settings) name() string {
 func (s *settings) hasBundle(key task.Key) bool {
 	_, err := os.Stat(filepath.Join(s.Bundles, key.Namespace, key.ID))
 	return err == nil
+}
+
+func (s *settings) newTable(platform task.Platform, files task.Journal, seen *witness) *task.Table {
+	publisher := &events.Publisher{Dial: func() (net.Conn, error) { return dial(s.Events) }}
+	return task.NewTable(task.Config{Platform: platform, Journal: files, Publish: publisher.Publish, Witness: seen, Bounds: task.DefaultBounds})
 }
 
 func (s *settings) flags() *flag.FlagSet {

@@ -13,6 +13,10 @@ import (
 	"containerd-shim-lifecycle-v2/shim/bootstrap"
 )
 
+func dial(address string) (net.Conn, error) {
+	return net.Dial("unix", strings.TrimPrefix(address, "unix://"))
+}
+
 // bind connects to the socket at path. If nobody listens there, it first makes
 // the socket, and returns that too.
 func bind(path string) (listener *os.File, conn net.Conn, err error) {
@@ -29,7 +33,7 @@ func bind(path string) (listener *os.File, conn net.Conn, err error) {
 		return nil, nil, err
 	}
 	defer socket.Close()
-	if conn, err = net.Dial("unix", path); err != nil {
+	if conn, err = dial(path); err != nil {
 		return nil, nil, err
 	}
 	listener, err = socket.File()
@@ -39,10 +43,11 @@ func bind(path string) (listener *os.File, conn net.Conn, err error) {
 
 // removeDeadSocket clears up after a server that had no chance to.
 func removeDeadSocket(c bootstrap.Command) {
-	path, err := socketOf(c.Bundle)
+	address, err := bootstrap.ServerOf(c.Bundle)
 	if err != nil {
 		return
 	}
+	path := strings.TrimPrefix(address, "unix://")
 	if unlock, err := lockSockets(path); err == nil {
 		defer unlock()
 		if conn, err := dialOrRemove(path); conn != nil {
@@ -51,11 +56,6 @@ func removeDeadSocket(c bootstrap.Command) {
 			signOutDead(c, path)
 		}
 	}
-}
-
-func socketOf(bundle string) (string, error) {
-	address, err := bootstrap.ServerOf(bundle)
-	return strings.TrimPrefix(address, "unix://"), err
 }
 
 // lockSockets keeps one command from removing the socket that another has just made.
@@ -75,7 +75,7 @@ func lockSockets(path string) (unlock func(), err error) {
 
 // dialOrRemove returns neither a connection nor an error if no socket is left.
 func dialOrRemove(path string) (net.Conn, error) {
-	conn, err := net.Dial("unix", path)
+	conn, err := dial(path)
 	if errors.Is(err, unix.ECONNREFUSED) {
 		err = os.Remove(path)
 	}

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"runtime"
 	"strconv"
-	"time"
 
 	"github.com/containerd/cgroups/v3"
 	"github.com/containerd/cgroups/v3/cgroup1"
@@ -25,11 +24,8 @@ import (
 	"containerd-shim-lifecycle-v2/shim/keeper"
 )
 
-const (
-	findWithin = 30 * time.Second
-	// More would add threads and memory, and no speed: a server mostly waits.
-	maxProcs = 4
-)
+// More would add threads and memory, and no speed: a server mostly waits.
+const maxProcs = 4
 
 // Find returns the address of the task's server, which it spawns if there is
 // none. That server stays until containerd has come.
@@ -42,7 +38,7 @@ func Find(start bootstrap.Start) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), findWithin)
 	defer cancel()
 	for tries := 1; ; tries++ {
-		conn, err := net.Dial("unix", path)
+		conn, err := dial(path)
 		if err != nil {
 			if conn, err = spawn(path, s, start.Options.ShimCgroup); err != nil {
 				return "", err
@@ -51,7 +47,7 @@ func Find(start bootstrap.Start) (string, error) {
 		// A server that was just leaving closes the connection.
 		err = call(ctx, conn, methodJoin, start.Key, start.Debug)
 		left := errors.Is(err, ttrpc.ErrClosed) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
-		if !left || tries == 5 {
+		if !left || tries == findTries {
 			return "unix://" + path, err
 		}
 	}

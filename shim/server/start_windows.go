@@ -11,16 +11,10 @@ import (
 	"os/exec"
 	"path/filepath"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/windows"
 
 	"containerd-shim-lifecycle-v2/shim/bootstrap"
-)
-
-const (
-	findWithin = 30 * time.Second
-	findTries  = 5
 )
 
 // Find returns the address of the pod's server, which it spawns if there is

@@ -5,17 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/fnv"
 	"os"
-	"os/exec"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/containerd/log"
-	"github.com/opencontainers/runc/libcontainer/exeseal"
 
 	"containerd-shim-lifecycle-v2/shim/frames"
 	"containerd-shim-lifecycle-v2/shim/keeper"
@@ -39,46 +35,7 @@ func SelfTest(args []string, system System) error {
 	if len(args) > 0 && args[0] != format() {
 		return fmt.Errorf("the running server's state has format %q, and this build reads %q", args[0], format())
 	}
-	return system.Check()
-}
-
-// binary is an open executable.
-type binary struct {
-	*os.File
-	name uint64 // changes when the file is replaced or rewritten
-}
-
-func nameOf(info os.FileInfo) uint64 {
-	hash := fnv.New64a()
-	fmt.Fprint(hash, info.Sys().(*syscall.Stat_t).Ino, info.Size(), info.ModTime().UnixNano())
-	return hash.Sum64()
-}
-
-// openBinary opens an executable, or a sealed copy of it. libcontainer must hide
-// the binary from every container, and a server that runs from a sealed copy has
-// done that once for all. A copy for each pod would cost more than it saves.
-func openBinary(path string, sealed bool) (binary, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return binary{}, err
-	}
-	info, err := file.Stat()
-	if err == nil && !sealed {
-		return binary{file, nameOf(info)}, nil
-	}
-	defer file.Close()
-	if err != nil {
-		return binary{}, err
-	}
-	clone, err := exeseal.CloneBinary(file, info.Size(), "containerd-shim-lifecycle-v2", os.TempDir())
-	return binary{clone, nameOf(info)}, err
-}
-
-func (b binary) command(ctx context.Context, args ...string) *exec.Cmd {
-	// The child's own descriptors are renumbered before it executes.
-	cmd := exec.CommandContext(ctx, fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), b.Fd()), args...)
-	cmd.Args[0], cmd.Dir = os.Args[0], "/"
-	return cmd
+	return errors.Join(keeper.CheckKernel(), system.Check())
 }
 
 // upgrader moves a server to the file that is now at its binary's path.

@@ -1,25 +1,18 @@
 package stdio
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
-	"io"
-	"maps"
-	"net/url"
 	"os"
 	"os/exec"
-	"slices"
 	"time"
 
-	"github.com/containerd/errdefs"
 	"golang.org/x/sys/unix"
 
 	"containerd-shim-lifecycle-v2/platform/linux/pidfd"
+	"containerd-shim-lifecycle-v2/platform/logger"
 )
 
 const (
-	loggerReadyWithin = 30 * time.Second
 	// After Delete, a logger has these times to read the rest, to leave by
 	// itself, and to leave after SIGTERM.
 	loggerReadsWithin  = 2 * time.Minute
@@ -29,35 +22,21 @@ const (
 
 // startLogger runs a logging binary as containerd's protocol has it: stdout and
 // stderr on descriptors 3 and 4, and 5 to say that it is ready.
-func (s *Streams) startLogger(uri *url.URL) error {
+func (s *Streams) startLogger(binary logger.Binary) error {
 	ready, readyChild, err := os.Pipe()
 	if err != nil {
 		return err
 	}
 	defer ready.Close()
-	err = s.spawnLogger(uri, readyChild)
+	err = s.spawnLogger(binary.Command(binary.Path, &s.spec), readyChild)
 	_ = readyChild.Close()
 	if err == nil {
-		_ = ready.SetReadDeadline(time.Now().Add(loggerReadyWithin))
-		_, err = ready.Read(make([]byte, 1))
+		err = binary.AwaitReady(ready)
 	}
-	switch {
-	case err == nil || errors.Is(err, io.EOF) && uri.Scheme == "binary":
-		return nil
-	case errors.Is(err, io.EOF):
-		err = errors.New("it did not say that it is ready")
-	}
-	return fmt.Errorf("logging binary %q: %w: %w", uri.Path, err, errdefs.ErrFailedPrecondition)
+	return logger.Failed(binary.Path, err)
 }
 
-func (s *Streams) spawnLogger(uri *url.URL, ready *os.File) error {
-	cmd := exec.Command(uri.Path)
-	query := uri.Query()
-	for _, key := range slices.Sorted(maps.Keys(query)) {
-		cmd.Args = append(cmd.Args, key, query.Get(key))
-	}
-	cmd.Env = []string{"CONTAINER_ID=" + cmp.Or(s.spec.ExecID, s.spec.ID), "CONTAINER_NAMESPACE=" + s.spec.Namespace}
-
+func (s *Streams) spawnLogger(cmd *exec.Cmd, ready *os.File) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.logger != nil { // of an attempt that an earlier server did not finish
@@ -84,20 +63,20 @@ func (s *Streams) spawnLogger(uri *url.URL, ready *os.File) error {
 }
 
 // dismiss waits for the output to be delivered, and sees a logger out.
-func dismiss(logger *pidfd.Process, delivered <-chan struct{}) {
+func dismiss(process *pidfd.Process, delivered <-chan struct{}) {
 	within(loggerReadsWithin, delivered)
-	if logger == nil {
+	if process == nil {
 		return
 	}
-	defer logger.Close()
+	defer process.Close()
 	left := make(chan struct{})
-	logger.Watch(func(pidfd.End) { close(left) })
+	process.Watch(func(pidfd.End) { close(left) })
 	if within(loggerLeavesWithin, left) {
 		return
 	}
-	_ = logger.Signal(unix.SIGTERM)
+	_ = process.Signal(unix.SIGTERM)
 	if !within(loggerStopsWithin, left) {
-		_ = logger.Signal(unix.SIGKILL)
+		_ = process.Signal(unix.SIGKILL)
 		<-left
 	}
 }

@@ -9,6 +9,8 @@ import (
 
 	"github.com/containerd/errdefs"
 	"golang.org/x/sys/unix"
+
+	"containerd-shim-lifecycle-v2/platform/logger"
 )
 
 // parse reads a stream's name: a path, or a URI.
@@ -35,8 +37,8 @@ func (s *Streams) outerNames() map[string]string {
 // openOuter opens what lies on containerd's side of each stream.
 func (s *Streams) openOuter() error {
 	names := s.outerNames()
-	if uri, err := parse(s.spec.Stdio.Stdout); err == nil && (uri.Scheme == "binary" || uri.Scheme == "binary-v2") {
-		if err := s.startLogger(uri); err != nil {
+	if binary, ok := logger.Of(s.spec.Stdio); ok {
+		if err := s.startLogger(binary); err != nil {
 			return err
 		}
 		names = map[string]string{stdin + src: s.spec.Stdio.Stdin}
@@ -80,8 +82,8 @@ func isFifo(path string) bool {
 	return err == nil && info.Mode()&os.ModeNamedPipe != 0
 }
 
-// openFifo does nothing if it is open. It opens both ways, so that a client can come and go: a writer that
-// leaves does not end stdin, and output waits for the next reader.
+// openFifo does nothing if it is open. It opens both ways, so that a client can come
+// and go: a writer that leaves does not end stdin, and output waits for the next reader.
 func (s *Streams) openFifo(role, path string) error {
 	s.mu.Lock()
 	_, open := s.fds[role]

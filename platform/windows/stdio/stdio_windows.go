@@ -16,6 +16,7 @@ import (
 
 	"github.com/containerd/errdefs"
 
+	"containerd-shim-lifecycle-v2/platform/logger"
 	"containerd-shim-lifecycle-v2/task"
 )
 
@@ -63,7 +64,7 @@ type Streams struct {
 
 	stdin          io.ReadCloser
 	stdout, stderr io.WriteCloser
-	logger         *logger
+	logger         *runningLogger
 }
 
 // Streams returns a process's streams, with nothing open yet.
@@ -83,8 +84,9 @@ func (s *Streams) Open() (err error) {
 			return fmt.Errorf("stdin: %w", err)
 		}
 	}
-	if uri, err := url.Parse(names.Stdout); err == nil && (uri.Scheme == "binary" || uri.Scheme == "binary-v2") {
-		return s.startLogger(uri)
+	if binary, ok := logger.Of(names); ok {
+		path := pathOf(binary.URL)
+		return logger.Failed(path, s.startLogger(binary, path))
 	}
 	if s.stdout, err = s.openOutput(names.Stdout); err != nil {
 		return fmt.Errorf("stdout: %w", err)

@@ -1,0 +1,51 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"hash/fnv"
+	"os"
+	"os/exec"
+	"syscall"
+
+	"github.com/opencontainers/runc/libcontainer/exeseal"
+)
+
+// binary is an open executable.
+type binary struct {
+	*os.File
+	name uint64 // changes when the file is replaced or rewritten
+}
+
+func nameOf(info os.FileInfo) uint64 {
+	hash := fnv.New64a()
+	fmt.Fprint(hash, info.Sys().(*syscall.Stat_t).Ino, info.Size(), info.ModTime().UnixNano())
+	return hash.Sum64()
+}
+
+// openBinary opens an executable, or a sealed copy of it. libcontainer must hide
+// the binary from every container, and a server that runs from a sealed copy has
+// done that once for all. A copy for each pod would cost more than it saves.
+func openBinary(path string, sealed bool) (binary, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return binary{}, err
+	}
+	info, err := file.Stat()
+	if err == nil && !sealed {
+		return binary{file, nameOf(info)}, nil
+	}
+	defer file.Close()
+	if err != nil {
+		return binary{}, err
+	}
+	clone, err := exeseal.CloneBinary(file, info.Size(), "containerd-shim-lifecycle-v2", os.TempDir())
+	return binary{clone, nameOf(info)}, err
+}
+
+func (b binary) command(ctx context.Context, args ...string) *exec.Cmd {
+	// The child's own descriptors are renumbered before it executes.
+	cmd := exec.CommandContext(ctx, fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), b.Fd()), args...)
+	cmd.Args[0], cmd.Dir = os.Args[0], "/"
+	return cmd
+}
