@@ -2,6 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/containerd/cgroups/v3/cgroup1"
@@ -46,6 +49,29 @@ func TestStatsFollowTheWorkload(t *testing.T) {
 		r.GreaterOrEqual(after.memory, uint64(16<<20))
 		r.EqualValues(2, after.pids)
 	}
+}
+
+func TestTheLastStatsStandOnceTheCgroupIsRemoved(t *testing.T) {
+	skipOnStock(t)
+	r := shared(t)
+	task := r.runReady(shell(untilTerm))
+	last := r.usage(task)
+	r.NoError(task.Kill(r.ctx, syscall.SIGKILL))
+	r.wait(task)
+	r.eventually(func() error {
+		// As systemd does with a scope that is empty.
+		for _, parent := range node.CgroupParentDirs() {
+			found, _ := filepath.Glob(parent + "/*" + task.ID() + "*")
+			for _, dir := range found {
+				if err := os.Remove(dir); err != nil {
+					return err
+				}
+			}
+		}
+		return nil
+	})
+	r.NotZero(last.cpu)
+	r.GreaterOrEqual(r.usage(task).cpu, last.cpu)
 }
 
 func TestUpdateChangesOnlyTheLimitsItNames(t *testing.T) {
