@@ -74,6 +74,10 @@ func Serve(args []string, system System) error {
 	if err != nil {
 		return err
 	}
+	if s.Pod == "" {
+		go useHugePages()
+		go watchBundles(s.Bundles, platform.Expect)
+	}
 	go live(k, listener, s, inspect.signOut, func() bool {
 		return tasks.Sweep() == 0 && !control.expecting(s.hasBundle)
 	})

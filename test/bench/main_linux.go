@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -26,14 +27,15 @@ const (
 )
 
 type settings struct {
-	scenarios, runtimes, cgroups, chart string
-	rounds, samples, pods, outputMiB    int
+	scenarios, runtimes, builds, cgroups, chart string
+	rounds, samples, pods, outputMiB            int
 }
 
 func main() {
 	var s settings
 	flag.StringVar(&s.scenarios, "scenarios", "default", "comma-separated: default, headline, or any of "+scenarioNames())
-	flag.StringVar(&s.runtimes, "runtimes", "", "comma-separated: lifecycle, runc, crun (default all that can run here)")
+	flag.StringVar(&s.runtimes, "runtimes", "", "comma-separated: lifecycle, runc, crun, or the name of a build in -builds (default all three that can run here)")
+	flag.StringVar(&s.builds, "builds", "", "a directory of other builds of the shim, to compare this one with")
 	flag.StringVar(&s.cgroups, "cgroups", "", "the cgroup layout: host, v1 or v2 (default v1 on a hybrid host, where crun cannot run)")
 	flag.StringVar(&s.chart, "chart", "bin/bench.svg", "where to draw the headline rows; empty for nowhere")
 	flag.IntVar(&s.rounds, "rounds", 3, "turns that each runtime takes at each scenario")
@@ -65,7 +67,7 @@ func run(s settings) (err error) {
 	if err != nil {
 		return err
 	}
-	runtimes, handlers, err := chooseRuntimes(s.runtimes)
+	runtimes, handlers, err := chooseRuntimes(s.runtimes, s.builds)
 	if err != nil {
 		return err
 	}
@@ -76,6 +78,13 @@ func run(s settings) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, n.Close()) }()
+	for name, handler := range handlers {
+		if handler.Path == name {
+			if err := n.Install(filepath.Join(s.builds, name), name); err != nil {
+				return err
+			}
+		}
+	}
 	meter, err := newCPUMeter(n.ContainerdPid())
 	if err != nil {
 		return err
@@ -121,16 +130,20 @@ func play(ctx context.Context, scenario scenario, t turn) error {
 	return nil
 }
 
-func chooseRuntimes(list string) ([]string, map[string]node.Handler, error) {
+func chooseRuntimes(list, builds string) ([]string, map[string]node.Handler, error) {
 	runtimes := []string{ours, runc, crun}
 	if list != "" {
 		runtimes = strings.Split(list, ",")
 	}
 	handlers := map[string]node.Handler{runc: node.StockHandler("")}
 	for _, name := range runtimes {
-		if !slices.Contains([]string{ours, runc, crun}, name) {
-			return nil, nil, fmt.Errorf("no runtime %q: there are %s, %s and %s", name, ours, runc, crun)
+		if slices.Contains([]string{ours, runc, crun}, name) {
+			continue
 		}
+		if _, err := os.Stat(filepath.Join(builds, name)); builds == "" || err != nil {
+			return nil, nil, fmt.Errorf("no runtime %q: there are %s, %s, %s and the files in -builds", name, ours, runc, crun)
+		}
+		handlers[name] = node.Handler{Type: node.LifecycleType, Path: name}
 	}
 	if !slices.Contains(runtimes, crun) {
 		return runtimes, handlers, nil
