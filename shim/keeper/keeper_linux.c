@@ -202,11 +202,15 @@ __attribute__((constructor)) static void keep(int argc, char **argv)
 	struct shared *s = keeper_shared = open_shared();
 	prctl(PR_SET_NAME, basename(argv[0]));
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
-	sigset_t none, sigchld;
+	// A stray signal often reaches both processes, so the keeper heeds only SIGTERM,
+	// by which a machine shuts down.
+	sigset_t none, sigchld, unheeded;
 	sigemptyset(&none);
 	sigemptyset(&sigchld);
 	sigaddset(&sigchld, SIGCHLD);
-	sigprocmask(SIG_SETMASK, &sigchld, NULL);
+	sigfillset(&unheeded);
+	sigdelset(&unheeded, SIGTERM);
+	sigprocmask(SIG_SETMASK, &unheeded, NULL);
 
 	for (int early_deaths = 0;;) {
 		for_each("/proc/self/fd", take_stock);

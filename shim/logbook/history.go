@@ -51,30 +51,31 @@ func (b Book) Append(p report.Process) error {
 	if p.ExecID != "" {
 		s = execs()
 	}
-	file, err := b.openLast(s)
+	names, err := b.filesToWrite(s)
+	if err != nil {
+		return err
+	}
+	file, err := b.create(s.folder, names[len(names)-1], os.O_APPEND)
 	if err != nil {
 		return err
 	}
 	_, err = file.Write(slices.Concat([]byte(separator), text, []byte("\n")))
-	if err = errors.Join(err, file.Close()); err != nil {
-		return err
+	if err = errors.Join(err, file.Close()); err == nil {
+		b.keepLast(s.folder, names, filesKept)
 	}
-	names, _, err := b.files(s)
-	b.keepLast(s.folder, names, filesKept)
 	return err
 }
 
-func (b Book) openLast(s series) (*os.File, error) {
+// filesToWrite lists a series so that the last file, which may be new, has room.
+func (b Book) filesToWrite(s series) ([]string, error) {
 	names, number, err := b.files(s)
-	if err != nil {
-		return nil, err
+	if len(names) == 0 {
+		return []string{fmt.Sprintf(fileFormat, 0)}, err
 	}
-	if len(names) > 0 {
-		if info, err := os.Stat(filepath.Join(b.Dir, s.folder, names[len(names)-1])); err == nil && info.Size() >= s.fileSize {
-			number++
-		}
+	if info, err := os.Stat(filepath.Join(b.Dir, s.folder, names[len(names)-1])); err == nil && info.Size() >= s.fileSize {
+		names = append(names, fmt.Sprintf(fileFormat, number+1))
 	}
-	return b.create(s.folder, fmt.Sprintf(fileFormat, number), os.O_APPEND)
+	return names, err
 }
 
 // files lists a series, oldest first, and passes over what someone else has put there.

@@ -79,10 +79,11 @@ func run(s settings) (err error) {
 	}
 	defer func() { err = errors.Join(err, n.Close()) }()
 	for name, handler := range handlers {
-		if handler.Path == name {
-			if err := n.Install(filepath.Join(s.builds, name), name); err != nil {
-				return err
-			}
+		if handler.Type != node.LifecycleType {
+			continue
+		}
+		if err := n.Install(filepath.Join(s.builds, name), handler.Path); err != nil {
+			return err
 		}
 	}
 	meter, err := newCPUMeter(n.ContainerdPid())
@@ -143,7 +144,7 @@ func chooseRuntimes(list, builds string) ([]string, map[string]node.Handler, err
 		if _, err := os.Stat(filepath.Join(builds, name)); builds == "" || err != nil {
 			return nil, nil, fmt.Errorf("no runtime %q: there are %s, %s, %s and the files in -builds", name, ours, runc, crun)
 		}
-		handlers[name] = node.Handler{Type: node.LifecycleType, Path: name}
+		handlers[name] = node.Handler{Type: node.LifecycleType, Path: node.ShimName + "-" + name}
 	}
 	if !slices.Contains(runtimes, crun) {
 		return runtimes, handlers, nil

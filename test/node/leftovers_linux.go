@@ -107,9 +107,9 @@ func (n *Node) sweep() error {
 	if len(strays) > 0 {
 		return fmt.Errorf("%v does not die", strays[0])
 	}
-	dirs := []string{n.Dir}
+	dirs := append([]string{n.Dir}, shimDirs...)
 	if !UsesSystemd() {
-		dirs = append(dirs, "/run/containerd", "/run/netns")
+		dirs = []string{n.Dir, "/run/containerd", "/run/netns"}
 	}
 	var errs []error
 	for _, mount := range slices.Backward(mountsUnder(dirs...)) {
