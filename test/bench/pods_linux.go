@@ -49,12 +49,16 @@ func (t turn) podLives(ctx context.Context) error {
 	})
 }
 
+func (t turn) density(ctx context.Context) error { return t.fillNode(ctx, t.pods, "at once") }
+
+// scale removes no more at once than density does: containerd would miss its own deadlines.
 func (t turn) scale(ctx context.Context) error {
+	atOnce := t.pods
 	t.pods *= 10
-	return t.density(ctx)
+	return t.fillNode(ctx, atOnce, fmt.Sprint(atOnce, " at a time"))
 }
 
-func (t turn) density(ctx context.Context) error {
+func (t turn) fillNode(ctx context.Context, removeAtOnce int, pace string) error {
 	err := node.Eventually(ctx, time.Minute, func() error {
 		if shims := t.node.Shims(); len(shims) > 0 {
 			return fmt.Errorf("an earlier turn's shim would be counted: %v", shims[0])
@@ -77,8 +81,8 @@ func (t turn) density(ctx context.Context) error {
 	if err := t.footprint(); err != nil {
 		return err
 	}
-	return t.timed(fmt.Sprintf("%d pods removed at once", t.pods), func() error {
-		return inParallel(t.pods, t.pods, func(i int) error { return containers[i].Pod.Remove(ctx) })
+	return t.timed(fmt.Sprintf("%d pods removed %s", t.pods, pace), func() error {
+		return inParallel(t.pods, removeAtOnce, func(i int) error { return containers[i].Pod.Remove(ctx) })
 	})
 }
 
