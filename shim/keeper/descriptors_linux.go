@@ -168,13 +168,14 @@ func (d *Descriptors) Unclaimed(roles ...string) (owners []uint64) {
 	return slices.Compact(owners)
 }
 
-// CloseUnclaimed ends recovery.
+// CloseUnclaimed ends recovery, which does not wait for it: the kernel takes
+// milliseconds to close an epoll or an inotify instance.
 func (d *Descriptors) CloseUnclaimed() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, fds := range d.unclaimed {
 		for _, fd := range fds {
-			d.Close(fd)
+			go d.Close(fd)
 		}
 	}
 	d.unclaimed = nil

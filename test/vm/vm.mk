@@ -16,6 +16,7 @@ test-vm:
 
 test-vm-systemd: test-vm-rig
 	$(call VM_BOOT,./vm.test)
+	$(call VM_BOOT,./ctl.test -test.run 'Config|Doctor')
 
 test-vm-e2e: test-vm-rig
 	$(call VM_BOOT,./e2e.test -test.parallel 2)
@@ -24,11 +25,12 @@ test-vm-e2e: test-vm-rig
 test-vm-critest: test-vm-rig
 	$(call VM_BOOT,./critest.test)
 	$(call VM_BOOT,./critest.test -handler lifecycle-as-runc)
+	$(call VM_BOOT,TEST_SYSTEMD=0 ./critest.test)
 
-test-vm-rig: test-rig test-vm-packages $(VM_GUEST)/root.img
+test-vm-rig: test-rig bin/lifecyclectl test-vm-packages $(VM_GUEST)/root.img
 	rm -rf $(VM_PAYLOAD)
-	go test -c -vet=off -tags seccomp -ldflags '-s -w' -o $(VM_PAYLOAD)/ ./test/vm ./test/e2e ./test/critest
-	ln -sr bin/$(SHIM) bin/programs $(VM_PAYLOAD)
+	go test -c -vet=off -tags seccomp -ldflags '-s -w' -o $(VM_PAYLOAD)/ ./test/vm ./test/e2e ./test/critest ./test/ctl
+	ln -sr bin/$(SHIM) bin/lifecyclectl bin/programs $(VM_PAYLOAD)
 	ln -sr $(TOOLS_DIR) $(VM_PAYLOAD)/tools
 
 test-vm-packages:
