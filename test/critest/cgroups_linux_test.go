@@ -10,18 +10,19 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"containerd-shim-lifecycle-v2/test/node"
 )
 
 // confineCgroups shows the node's cgroup parent as each hierarchy's root. critest names no parent
 // under cgroupfs, so its pods would go to the machine's own /k8s.io.
-func confineCgroups(t *testing.T) {
+func confineCgroups(t *testing.T, n *node.Node) {
 	t.Helper()
 	if node.UsesSystemd() {
 		return // the machine is thrown away
 	}
-	require.NoError(t, node.MakeCgroupParent())
+	runLimitedContainer(t, n)
 	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
 	require.NoError(t, err)
 	for _, mount := range mounts {
@@ -34,6 +35,18 @@ func confineCgroups(t *testing.T) {
 			assert.NoError(t, replaceMount(root, whole))
 		})
 	}
+}
+
+// runLimitedContainer makes the parent, with its controllers. It also has containerd find out
+// whether swap can be limited, which it does once, by looking into its own cgroup.
+func runLimitedContainer(t *testing.T, n *node.Node) {
+	t.Helper()
+	pod, err := n.RunPod(t.Context(), "", n.PodConfig("first"))
+	require.NoError(t, err)
+	config := pod.ContainerConfig("true")
+	config.Linux.Resources = &cri.LinuxContainerResources{MemoryLimitInBytes: 64 << 20, MemorySwapLimitInBytes: 64 << 20}
+	_, err = pod.Run(t.Context(), config)
+	require.NoError(t, errors.Join(err, pod.Remove(t.Context()), n.CheckClean(t.Context())))
 }
 
 func cloneMount(t *testing.T, path string) int {

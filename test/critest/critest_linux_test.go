@@ -23,10 +23,16 @@ const processes = "8"
 
 // minimumPassed guards against specs that skip themselves when the shim stops reporting a feature.
 func minimumPassed() int {
-	if hasOwnOptionsTable() {
-		return 97
+	const everywhere, appArmor = 97, 9
+	passed := everywhere
+	if node.UsesSystemd() {
+		passed += appArmor
 	}
-	return 98
+	// A user-namespace pod's image is idmapped, and outside a guest lies on a tmpfs.
+	if !hasOwnOptionsTable() && (node.UsesSystemd() || node.KernelAtLeast(6, 3)) {
+		passed++
+	}
+	return passed
 }
 
 // hasOwnOptionsTable reports whether the handler has options, under a runtime type other than runc's.
@@ -59,7 +65,7 @@ func TestMain(m *testing.M) { node.Main(m.Run) }
 func TestCritest(t *testing.T) {
 	node.NeedControllers(t)
 	n := node.ForTest(t, node.Config{Images: standIns()})
-	confineCgroups(t)
+	confineCgroups(t, n)
 
 	args := []string{
 		"-runtime-endpoint", n.Endpoint(), "-runtime-handler", *handler, "-config", n.Path("crictl.yaml"),

@@ -138,7 +138,7 @@ func (c *chaos) work(ctx context.Context, random *rand.Rand) error {
 
 func (c *chaos) check(got, want node.Result) error {
 	// Before Linux 6.15 two deaths in one process's life can lose its code.
-	if unknown := got.Code == 255 && !kernelAtLeast(6, 15); got.Code != want.Code && !unknown {
+	if unknown := got.Code == 255 && !node.KernelAtLeast(6, 15); got.Code != want.Code && !unknown {
 		return fmt.Errorf("exit code %d, want %d; stderr %q", got.Code, want.Code, got.Stderr)
 	}
 	return errors.Join(sameText(want.Stdout, got.Stdout), sameText(want.Stderr, got.Stderr))

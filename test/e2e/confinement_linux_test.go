@@ -8,7 +8,6 @@ import (
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/contrib/seccomp"
-	"github.com/containerd/containerd/v2/pkg/kernelversion"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -107,7 +106,7 @@ func TestAUserNamespaceShiftsTasksAndExecs(t *testing.T) {
 func TestAnIdmappedMountShowsItsFilesAsTheContainersOwn(t *testing.T) {
 	r := shared(t)
 	dir := r.smallDisk(r.dir(), "64k")
-	if !kernelAtLeast(6, 3) {
+	if !node.KernelAtLeast(6, 3) {
 		t.Skip("tmpfs cannot be idmapped before Linux 6.3")
 	}
 	r.NoError(os.WriteFile(dir+"/file", nil, 0o600))
@@ -136,9 +135,4 @@ func TestAPodRunsInAUserNamespace(t *testing.T) {
 	container := r.container(pod, "echo $(cat /proc/self/uid_map) $(stat -c %u /bin/busybox) >/dev/stdout")
 	r.exited(container)
 	r.Equal("0 100000 65536 0\n", r.logOf(container)())
-}
-
-func kernelAtLeast(major, minor int) bool {
-	ok, _ := kernelversion.GreaterEqualThan(kernelversion.KernelVersion{Kernel: uint64(major), Major: uint64(minor)})
-	return ok
 }

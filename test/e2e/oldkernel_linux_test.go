@@ -54,7 +54,7 @@ func TestTwoDeathsNeverInventACode(t *testing.T) {
 		return code()
 	}
 	t.Run("with pidfd info", func(t *testing.T) {
-		if !kernelAtLeast(6, 15) {
+		if !node.KernelAtLeast(6, 15) {
 			t.Skip("PIDFD_INFO_EXIT needs Linux 6.15")
 		}
 		alone(t, node.Config{}, func(r *rig) { r.Equal(42, codeAfterTwoDeaths(r)) })

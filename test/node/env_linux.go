@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strconv"
 	"time"
+
+	"github.com/containerd/containerd/v2/pkg/kernelversion"
 )
 
 // ShimName is the file name of this project's shim.
@@ -45,6 +47,12 @@ func slowness() (int, error) {
 		return factor, nil
 	}
 	return 1, fmt.Errorf("TEST_SLOWNESS is %q, want a whole number above 0", value)
+}
+
+// KernelAtLeast reports whether Linux is that release or a later one.
+func KernelAtLeast(major, minor int) bool {
+	ok, _ := kernelversion.GreaterEqualThan(kernelversion.KernelVersion{Kernel: uint64(major), Major: uint64(minor)})
+	return ok
 }
 
 // BuiltShim returns the path of the shim that make built. A node runs a copy: see [Node.ShimPath].
