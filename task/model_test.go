@@ -39,7 +39,7 @@ type model struct {
 // exit has one truth, that events keep their order, and that nothing is left.
 func TestPromisesHoldUnderAnyInterleaving(t *testing.T) {
 	seeds := uint64(200)
-	if os.Getenv("TEST_SOAK") != "" {
+	if os.Getenv("TEST_SOAK") == "1" {
 		seeds = 10000
 	}
 	for seed := range seeds {

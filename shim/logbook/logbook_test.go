@@ -6,11 +6,13 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
 	"containerd-shim-lifecycle-v2/shim/report"
+	"containerd-shim-lifecycle-v2/task"
 )
 
 func newBook(t *testing.T) Book {
@@ -76,6 +78,20 @@ func TestAnEntryCutShortAnywhereSpoilsNoOther(t *testing.T) {
 		require.NoError(t, b.Append(report.Process{ID: "last"}))
 		require.Equal(t, []string{"first", "last"}, ids(t, b), "cut at %d", cut)
 	}
+}
+
+// The file stands for what released versions have written, and is never regenerated.
+func TestFormat1StillOpens(t *testing.T) {
+	history, err := Book{"testdata/format1"}.History()
+	require.NoError(t, err)
+	at := func(second int) time.Time { return time.Date(2026, 12, 31, 23, 59, second, 5, time.UTC) }
+	require.Equal(t, History{Processes: []report.Process{{
+		Namespace: "k8s.io", ID: "c", ExecID: "probe", Serial: "ff", PodNamespace: "shop", Pod: "web", Name: "app",
+		State: task.Exited, Pid: 7, Cause: task.CauseOOM, ExitCode: new(uint32(137)), Signal: task.SIGKILL, Error: "why",
+		Kills:     []report.Kill{{Signal: task.SIGTERM, All: true, At: at(3)}},
+		OOM:       report.OOM{Kills: 2, At: at(4), Limit: 100, Peak: 99},
+		CreatedAt: at(1), StartedAt: at(2), ExitedAt: at(5), DeletedAt: at(6), CleanedAt: at(7),
+	}}}, history)
 }
 
 func TestANewerFormatIsCountedAndNotMisread(t *testing.T) {

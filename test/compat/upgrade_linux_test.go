@@ -139,12 +139,7 @@ func (r *rig) awaitAnswer(w *workload) {
 // terminate ends a workload behind containerd's back.
 func (r *rig) terminate(w *workload) {
 	r.NoError(syscall.Kill(w.pid, syscall.SIGTERM))
-	r.NoError(node.Eventually(r.ctx, patience, func() error {
-		if process, ok := node.FindProcess(w.pid); ok && process.State != "Z" {
-			return fmt.Errorf("%v is alive", process)
-		}
-		return nil
-	}))
+	r.NoError(node.Eventually(r.ctx, patience, func() error { return node.Dead(w.pid) }))
 }
 
 func (r *rig) requireWorking(w *workload) {

@@ -1,10 +1,7 @@
 package ctl
 
 import (
-	"context"
 	"fmt"
-	"os/exec"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -12,7 +9,6 @@ import (
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/pkg/oci"
-	"github.com/opencontainers/runtime-spec/specs-go"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"containerd-shim-lifecycle-v2/test/node"
@@ -169,33 +165,11 @@ func TestWhyAndPs(t *testing.T) {
 		}
 		r.NotContains(r.ctl("why", "--generate-shell-completion"), "$(")
 	})
-	r.side("a process that cannot die is named", (*rig).testUndying)
-}
-
-func (r *rig) testUndying() {
-	mount := r.Path("frozen")
-	const prepare = `mkdir "$0" && truncate -s 16M "$0.img" && mkfs.ext4 -q "$0.img" && mount -o loop "$0.img" "$0"`
-	if output, err := exec.CommandContext(r.ctx, "sh", "-c", prepare, mount).CombinedOutput(); err != nil {
-		r.t.Skipf("no file system to freeze: %v: %s", err, output)
-	}
-	task := r.run(node.TaskSpec{
-		Args: node.Shell("trap 'echo >/disk/file' TERM; sleep 9999 & echo ready; wait"),
-		Spec: []oci.SpecOpts{oci.WithMounts([]specs.Mount{{Type: "bind", Source: mount, Destination: "/disk", Options: []string{"rbind"}}})},
-	})
-	r.awaitReady(task)
-	r.NoError(exec.CommandContext(r.ctx, "fsfreeze", "--freeze", mount).Run())
-	defer func() {
-		r.NoError(exec.CommandContext(context.WithoutCancel(r.ctx), "fsfreeze", "--unfreeze", mount).Run())
-	}()
-	r.NoError(task.Kill(r.ctx, syscall.SIGTERM))
-	proc := fmt.Sprint("/proc/", task.Pid())
-	r.eventually(func() error { return unless(strings.Contains(r.read(proc+"/status"), "disk sleep"), "not stuck") })
-	r.NoError(task.Kill(r.ctx, syscall.SIGKILL))
-
-	waitsIn := r.read(proc + "/wchan")
-	r.Equal("running", r.why(task.ID()).verdict())
-	r.Regexp(fmt.Sprintf(`(?s)after SIGKILL.*pid %d "sh" in state D, waiting in %s`, task.Pid(), waitsIn), r.ctl("why", task.ID()))
-	r.eventually(func() error {
-		return unless(strings.Contains(r.try("doctor").Stdout, waitsIn), "doctor does not name it")
+	r.side("a process that cannot die is named", func(r *rig) {
+		task := r.RunUndying(r.t)
+		r.NoError(task.Kill(r.ctx, syscall.SIGKILL))
+		r.Equal("running", r.why(task.ID()).verdict())
+		r.Regexp(fmt.Sprintf(`(?s)after SIGKILL.*pid %d "sh" in state D, waiting in %s`, task.Pid(), task.WaitsIn), r.ctl("why", task.ID()))
+		r.eventually(node.Holds(func() string { return r.try("doctor").Stdout }, task.WaitsIn))
 	})
 }

@@ -176,12 +176,7 @@ func (w workload) exit(ctx context.Context) error {
 	return node.Eventually(ctx, time.Minute, w.dead)
 }
 
-func (w workload) dead() error {
-	if process, ok := node.FindProcess(w.process.Pid); ok && process.State != "Z" {
-		return fmt.Errorf("%v is alive", process)
-	}
-	return nil
-}
+func (w workload) dead() error { return node.Dead(w.process.Pid) }
 
 // outcome describes what the kubelet would be told.
 func (w workload) outcome(ctx context.Context) (string, error) {

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -239,28 +238,14 @@ const lastPid = "/proc/sys/kernel/ns_last_pid"
 
 func TestAProcessThatCannotDieStaysRunningAndIsNamed(t *testing.T) {
 	alone(t, node.Config{}, func(r *rig) {
-		disk, mount := r.dir()+"/disk", r.dir()
-		r.host("truncate", "-s", "16M", disk)
-		if output, err := exec.CommandContext(r.ctx, "sh", "-c", `mkfs.ext4 -q "$0" && mount -o loop "$0" "$1"`, disk, mount).CombinedOutput(); err != nil {
-			r.t.Skipf("no file system to freeze: %v: %s", err, output)
-		}
-		task := r.runReady(shell("trap 'echo >/disk/file' TERM; sleep 9999 & echo ready; wait", bindMount(mount, "/disk")))
-		pid := int(task.Pid())
-
-		r.host("fsfreeze", "--freeze", mount)
-		thaw := func() { _ = exec.CommandContext(context.WithoutCancel(r.ctx), "fsfreeze", "--unfreeze", mount).Run() }
-		defer thaw()
-		r.NoError(syscall.Kill(pid, syscall.SIGTERM))
-		r.await(file(fmt.Sprintf("/proc/%d/status", pid)), "disk sleep")
-		waitsIn := r.read(fmt.Sprintf("/proc/%d/wchan", pid))
-
+		task := r.RunUndying(r.t)
 		code := r.waitLater(task)
 		r.within(time.Second, "Kill", func() { r.NoError(task.Kill(r.patient(), syscall.SIGKILL)) })
-		r.await(r.Log, waitsIn)
-		r.Regexp(fmt.Sprintf(`\b%d\b.*%s`, pid, waitsIn), r.Log())
+		r.await(r.Log, task.WaitsIn)
+		r.Regexp(fmt.Sprintf(`\b%d\b.*%s`, task.Pid(), task.WaitsIn), r.Log())
 		r.Equal(containerd.Running, r.status(task))
 
-		thaw()
+		task.Thaw()
 		r.Equal(killed, code())
 	})
 }

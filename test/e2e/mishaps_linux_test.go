@@ -57,7 +57,7 @@ func strike(ctx context.Context, n *node.Node, namespace, id string, victim role
 		if err == nil && after[server] == before[server] {
 			err = fmt.Errorf("the %s was not replaced: %v", victim, after)
 		}
-		return errors.Join(err, dead(before[victim]))
+		return errors.Join(err, node.Dead(before[victim]))
 	})
 }
 

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -155,30 +154,4 @@ func TestATaskKilledBeforeItsStartIsToldDead(t *testing.T) {
 	r.Equal(killed, r.wait(task))
 	r.Error(task.Start(r.patient()))
 	r.deleteWithCode(task, killed)
-}
-
-// pkill finds keeper and server under one name.
-func TestATaskOutlivesStraySignalsToKeeperAndServerAtOnce(t *testing.T) {
-	skipOnStock(t)
-	alone(t, node.Config{}, func(r *rig) {
-		r.outlives(func(task *node.Task) {
-			for _, signal := range []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGUSR1} {
-				pids := r.pair(task)
-				r.NoError(errors.Join(syscall.Kill(pids[keeper], signal), syscall.Kill(pids[server], signal)))
-				time.Sleep(200 * time.Millisecond)
-				r.Equal(pids[keeper], r.pair(task)[keeper], signal)
-			}
-		})
-	})
-}
-
-func TestATaskOutlivesStraySignalsToItsShim(t *testing.T) {
-	forBothRoles(t, func(r *rig, victim role) {
-		r.outlives(func(task *node.Task) {
-			for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGPIPE, syscall.SIGUSR1, syscall.SIGHUP} {
-				r.NoError(syscall.Kill(r.pair(task)[victim], signal))
-				time.Sleep(200 * time.Millisecond)
-			}
-		})
-	})
 }

@@ -221,17 +221,10 @@ func (r *rig) terminate(pid int) {
 
 func (r *rig) awaitDeath(pid int) {
 	r.t.Helper()
-	r.eventually(func() error { return dead(pid) })
+	r.eventually(func() error { return node.Dead(pid) })
 }
 
-func dead(pid int) error {
-	if process, ok := node.FindProcess(pid); ok && process.State != "Z" {
-		return fmt.Errorf("%v is alive", process)
-	}
-	return nil
-}
-
-func alive(pid int) bool { return dead(pid) != nil }
+func alive(pid int) bool { return node.Dead(pid) != nil }
 
 // members lists the live processes of a container.
 func members(id string) []node.Process {

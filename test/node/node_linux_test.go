@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"containerd-shim-lifecycle-v2/test/node"
@@ -13,20 +14,13 @@ import (
 
 func TestMain(m *testing.M) { node.Main(m.Run) }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // Every suite relies on the leftovers check, so it must be seen to notice each kind.
 func TestLeftoversNoticeARunningTask(t *testing.T) {
 	n, ctx := node.ForTest(t, node.Config{}), t.Context()
 	task, err := n.RunTask(ctx, node.TaskSpec{Args: []string{"sleep", "600"}})
-	must(t, err)
+	require.NoError(t, err)
 	result, err := task.Run(ctx, node.Shell("echo out; echo err >&2; exit 3")...)
-	must(t, err)
+	require.NoError(t, err)
 	if want := (node.Result{Code: 3, Stdout: "out\n", Stderr: "err\n"}); result != want {
 		t.Errorf("exec gave %+v, want %+v", result, want)
 	}
@@ -38,7 +32,7 @@ func TestLeftoversNoticeARunningTask(t *testing.T) {
 		}
 	}
 	server, err := n.ServerPid(ctx, node.Namespace, task.ID())
-	must(t, err)
+	require.NoError(t, err)
 	if !slices.ContainsFunc(n.Shims(), func(p node.Process) bool { return p.Pid == server }) {
 		t.Errorf("server %d is not among %v", server, n.Shims())
 	}
@@ -50,24 +44,24 @@ func TestClientsOutliveARestart(t *testing.T) {
 	config := n.PodConfig("pod")
 	config.Linux.SecurityContext.NamespaceOptions.Network = cri.NamespaceMode_POD
 	pod, err := n.RunPod(ctx, "", config)
-	must(t, err)
+	require.NoError(t, err)
 	container, err := pod.Run(ctx, pod.ContainerConfig(node.Shell("until [ -e /go ]; do sleep 0.05; done; echo done; exit 7")...))
-	must(t, err)
+	require.NoError(t, err)
 
 	n.KillContainerd()
-	must(t, n.StartContainerd(ctx))
+	require.NoError(t, n.StartContainerd(ctx))
 
 	listed, err := n.Crictl(ctx, "ps", "-q")
-	must(t, err)
+	require.NoError(t, err)
 	if strings.TrimSpace(listed) != container.ID {
 		t.Errorf("crictl lists %q, want %s", listed, container.ID)
 	}
 	_, err = container.Exec(ctx, 0, "touch", "/go")
-	must(t, err)
+	require.NoError(t, err)
 	status, err := container.WaitExit(ctx, time.Minute)
-	must(t, err)
+	require.NoError(t, err)
 	stdout, _, err := container.Output(ctx)
-	must(t, err)
+	require.NoError(t, err)
 	if status.GetExitCode() != 7 || stdout != "done\n" {
 		t.Errorf("exit code %d and output %q, want 7 and done", status.GetExitCode(), stdout)
 	}

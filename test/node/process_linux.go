@@ -56,6 +56,14 @@ func FindProcess(pid int) (Process, bool) {
 	return p, true
 }
 
+// Dead returns an error while a process is there and no zombie.
+func Dead(pid int) error {
+	if process, ok := FindProcess(pid); ok && process.State != "Z" {
+		return fmt.Errorf("%v is alive", process)
+	}
+	return nil
+}
+
 // Shims lists the processes of either shim: servers, keepers and passing commands.
 func (n *Node) Shims() []Process {
 	return slices.DeleteFunc(Processes(), func(p Process) bool { return !n.isShim(p) })

@@ -23,7 +23,7 @@ const patience = time.Minute
 
 var (
 	underWine = windows.NewLazySystemDLL("ntdll.dll").NewProc("wine_get_version").Find() == nil
-	soak      = os.Getenv("TEST_SOAK") != ""
+	soak      = os.Getenv("TEST_SOAK") == "1"
 
 	ctx    = namespaces.WithNamespace(context.Background(), namespace)
 	work   string // is removed at the end
