@@ -51,6 +51,11 @@ func (r *rig) reusedContainer(script string) containerd.Container {
 	return container
 }
 
+// anotherTask goes through the node: a container does not remember its handler's runtime_path.
+func (r *rig) anotherTask(ctx context.Context, container containerd.Container) (containerd.Task, error) {
+	return r.NewTask(ctx, container, node.TaskSpec{IO: cio.NullIO})
+}
+
 // startOnce retries a start. An error is fine if the abandoned call had done the work.
 func (r *rig) startOnce(process containerd.Process) {
 	r.t.Helper()
@@ -76,7 +81,7 @@ func TestAnAbandonedCreateConverges(t *testing.T) {
 	r.sweep(func(abandon abandon) {
 		var task containerd.Task
 		create := func(ctx context.Context) (err error) {
-			task, err = container.NewTask(ctx, cio.NullIO)
+			task, err = r.anotherTask(ctx, container)
 			return err
 		}
 		if !abandon(create) {
@@ -100,7 +105,7 @@ func TestAnAbandonedStartRunsTheWorkloadOnce(t *testing.T) {
 	container := r.reusedContainer("echo >>/runs; exit $(wc -l </runs)")
 	runs := 0
 	r.sweep(func(abandon abandon) {
-		task, err := container.NewTask(r.ctx, cio.NullIO)
+		task, err := r.anotherTask(r.ctx, container)
 		r.NoError(err)
 		if !abandon(task.Start) {
 			r.startOnce(task)
@@ -150,7 +155,7 @@ func TestAnAbandonedDeleteConvergesAndKeepsTheCode(t *testing.T) {
 		// After an abandoned Delete, containerd removes the bundle in the background, and by its
 		// path. So with any shim, the next task of that id can lose its bundle and need another try.
 		r.eventually(func() error {
-			task, err := container.NewTask(r.ctx, cio.NullIO)
+			task, err := r.anotherTask(r.ctx, container)
 			if err != nil {
 				return err
 			}

@@ -65,7 +65,7 @@ func (c *chaos) run(ctx context.Context) error {
 		random := rand.New(rand.NewPCG(*chaosSeed, streams))
 		group.Go(func() (err error) {
 			for err == nil && !over.Load() {
-				bounded, cancel := context.WithTimeout(ctx, time.Minute)
+				bounded, cancel := context.WithTimeout(ctx, node.Scaled(time.Minute))
 				err = cmp.Or(step(bounded, random), ctx.Err())
 				cancel()
 			}
@@ -172,7 +172,7 @@ func (c *chaos) runIn(ctx context.Context, pod *node.Pod, args []string) (node.R
 	if err != nil {
 		return node.Result{}, err
 	}
-	status, err := container.WaitExit(ctx, time.Minute)
+	status, err := container.WaitExit(ctx, node.Scaled(time.Minute))
 	if err != nil {
 		return node.Result{}, err
 	}

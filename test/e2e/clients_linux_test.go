@@ -32,7 +32,12 @@ func (r *rig) ctrRun(flag, id, script string) []string {
 	r.t.Helper()
 	_, err := r.Image(r.ctx, node.BusyboxImage)
 	r.NoError(err)
-	args := []string{"run", flag, "--runtime", node.HandlerUnderTest("").Type, "--cgroup", node.CgroupsPath(id)}
+	handler := node.HandlerUnderTest("")
+	runtime := handler.Type
+	if handler.Path != "" {
+		runtime = r.ShimPath()
+	}
+	args := []string{"run", flag, "--runtime", runtime, "--cgroup", node.CgroupsPath(id)}
 	if !node.HasControllers() {
 		args = append(args, "--cpu-shares=0")
 	}

@@ -221,7 +221,7 @@ func TestKillingEveryShimProcessOrphansNothing(t *testing.T) {
 
 				for _, task := range []*node.Task{running, exited, paused} {
 					r.eventually(func() error {
-						again, err := task.Container.NewTask(r.ctx, cio.NullIO)
+						again, err := r.anotherTask(r.ctx, task.Container)
 						if err != nil {
 							return err
 						}

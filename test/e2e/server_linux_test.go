@@ -28,7 +28,7 @@ func TestALeavingShimNeverFailsANewStart(t *testing.T) {
 	alone(t, node.Config{}, func(r *rig) {
 		container := r.reusedContainer("exit 42")
 		cycle := func() {
-			task, err := container.NewTask(r.ctx, cio.NullIO)
+			task, err := r.anotherTask(r.ctx, container)
 			r.NoError(err)
 			r.NoError(task.Start(r.ctx))
 			r.deleteWithCode(task, 42)
