@@ -25,6 +25,7 @@ func (c *container) Update(resources []byte) error {
 		}
 		config.Cgroups = &group
 		err = loaded.Set(config)
+		c.cgroup().NoteLimit()
 		if errors.Is(err, libcontainer.ErrNotRunning) {
 			return errStopped()
 		}

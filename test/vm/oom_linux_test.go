@@ -1,6 +1,7 @@
 package vm
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -9,6 +10,7 @@ import (
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"containerd-shim-lifecycle-v2/shim/report"
 	"containerd-shim-lifecycle-v2/test/node"
 )
 
@@ -96,6 +98,37 @@ func TestAnOOMKillIsToldThoughItsScopeIsGone(t *testing.T) {
 		g.unseen(syscall.SIGKILL, g.send(syscall.SIGUSR1), container)
 		g.Equal(oomKilled, g.verdict(container))
 	})
+}
+
+// A peak below the limit tells an operator that the pod or the node ran out, so none may be stale.
+func TestWhyGivesTheLimitInForceAndNoStalePeak(t *testing.T) {
+	const limit = 48 << 20
+	g := start(t)
+	pod := g.pod()
+	for name, unseen := range map[string]bool{"watched": false, "unseen": true} {
+		g.sub(name, func(g *guest) {
+			container := g.container(pod, onCue+"exec "+glutton, limited(16<<20))
+			pid := g.ready(container)
+			_, err := g.CRI.UpdateContainerResources(g.patient(), &cri.UpdateContainerResourcesRequest{ContainerId: container.ID, Linux: limited(limit)})
+			g.NoError(err)
+			if unseen {
+				g.unseen(syscall.SIGCONT, g.send(syscall.SIGUSR1), container)
+			} else {
+				g.send(syscall.SIGUSR1)(pid)
+			}
+			g.Equal(oomKilled, g.verdict(container))
+
+			result, err := g.Operate(g.ctx, node.BuiltCtl(), "why", "--json", container.ID)
+			g.NoError(err)
+			var told report.Process
+			g.NoError(json.Unmarshal([]byte(result.Stdout), &told), result.Stderr)
+			g.t.Logf("%+v", told.OOM)
+			g.EqualValues(limit, told.OOM.Limit)
+			if told.OOM.Peak != 0 { // it goes with the scope, unless it was seen in time
+				g.InEpsilon(limit, told.OOM.Peak, 0.1)
+			}
+		})
+	}
 }
 
 func TestANeighboursOOMKillIsNotBlamedForASIGKILL(t *testing.T) {

@@ -50,9 +50,10 @@ func (g *Group) OOM(suspect bool) task.OOM {
 			kills = last.Kills + 1
 		}
 	}
-	if kills > last.Kills {
-		last.Kills = kills
-		g.readUsage(dir, files)
+	last.Kills = max(last.Kills, kills)
+	// This is also called at each brush with the limit, while the figures are still there.
+	if !g.readUsage(dir, files) && (last.Limit == 0 || last.Peak < last.Limit-last.Limit/16) {
+		last.Peak = 0 // it may have risen since it was read
 	}
 	return *last
 }
@@ -83,13 +84,25 @@ func killsIn(dir string, files memoryFiles) (kills uint64, err error) {
 	return kills, nil
 }
 
-func (g *Group) readUsage(dir string, files memoryFiles) {
+// readUsage notes the limit and the peak, and reports whether the peak is up to date.
+func (g *Group) readUsage(dir string, files memoryFiles) bool {
 	if limit, err := fscommon.GetCgroupParamUint(dir, files.limit); err == nil && limit < math.MaxInt64/2 {
 		g.oom.last.Limit = limit
+	} else if err == nil {
+		g.oom.last.Limit = 0
 	}
-	if peak, err := fscommon.GetCgroupParamUint(dir, files.peak); err == nil {
+	peak, err := fscommon.GetCgroupParamUint(dir, files.peak)
+	if err == nil {
 		g.oom.last.Peak = peak
 	}
+	return err == nil
+}
+
+// NoteLimit follows a change of the limit, for the group may be gone by the time of a kill.
+func (g *Group) NoteLimit() {
+	g.oom.Lock()
+	defer g.oom.Unlock()
+	g.readUsage(g.memory())
 }
 
 // WatchOOM calls changed whenever OOM may have a new answer, until Close.
