@@ -159,6 +159,26 @@ func TestSIGKILLEndsATaskHoweverItIsFrozen(t *testing.T) {
 	}
 }
 
+// On v1 a process must leave a frozen parent to die, and those that init leaves behind must not be lost that way.
+func TestSIGKILLUnderAFrozenParentLeavesNoProcess(t *testing.T) {
+	needPrivateNamespaces(t) // systemd would have a say in the parent
+	skipOnStock(t)
+	alone(t, node.Config{}, func(r *rig) {
+		spec := shell(untilTerm, oci.WithHostNamespace(specs.PIDNamespace))
+		spec.ID = node.NewID("task")
+		spec.Spec = append(spec.Spec, oci.WithCgroup(node.CgroupsPath("parent/"+spec.ID)))
+		task := r.runReady(spec)
+		r.freeze(filepath.Dir(r.cgroupDir(task.Pid(), "freezer")))
+		r.NoError(task.Kill(r.patient(), syscall.SIGKILL))
+		r.Equal(killed, r.wait(task))
+		r.Empty(members(task.ID()))
+		r.NoError(task.Remove(r.ctx))
+		for _, dir := range node.CgroupParentDirs() {
+			r.eventually(func() error { return os.Remove(dir + "/parent") })
+		}
+	})
+}
+
 // forker leaves children that keep forking, and exits with 42 on SIGTERM.
 const forker = `for i in $(seq 100); do sleep 9999 & done >/dev/null 2>&1
 	for i in 1 2 3; do (while :; do sleep 9999 & usleep 10000; done) >/dev/null 2>&1 & done; ` + untilTerm

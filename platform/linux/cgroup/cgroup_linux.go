@@ -47,9 +47,9 @@ func (g *Group) Close() {
 	g.closed = true
 }
 
-// dir is the group in a hierarchy that has all its processes.
+// dir is the group in a hierarchy that has all its processes, which thaw may move out of the freezer's.
 func (g *Group) dir() string {
-	return cmp.Or(g.paths["freezer"], g.paths["devices"], g.paths["pids"], g.paths[""])
+	return cmp.Or(g.paths["devices"], g.paths["pids"], g.paths["freezer"], g.paths[""])
 }
 
 // Exists reports whether the group is there.
@@ -128,7 +128,7 @@ func (g *Group) Kill() {
 		return
 	case freezer != "":
 		_ = cgroups.WriteFile(freezer, "freezer.state", string(cgroups.Frozen))
-		defer g.Thaw()
+		defer g.thaw()
 	case unified != "":
 		_ = cgroups.WriteFile(unified, "cgroup.freeze", "1")
 		defer func() { _ = cgroups.WriteFile(unified, "cgroup.freeze", "0") }()
@@ -146,6 +146,14 @@ func (g *Group) Empty(ctx context.Context) {
 
 // Thaw lets killed processes die. On v2 they do so frozen; on v1 they cannot.
 func (g *Group) Thaw() {
+	g.sweeping.Lock()
+	defer g.sweeping.Unlock()
+	if !g.closed {
+		g.thaw()
+	}
+}
+
+func (g *Group) thaw() {
 	dir := g.paths["freezer"]
 	if dir == "" {
 		return
@@ -155,7 +163,7 @@ func (g *Group) Thaw() {
 			_ = cgroups.WriteFile(group, "freezer.state", string(cgroups.Thawed))
 		}
 	}
-	if !frozen(dir) {
+	if above, _ := cgroups.ReadFile(dir, "freezer.parent_freezing"); strings.TrimSpace(above) != "1" {
 		return
 	}
 	// An ancestor is frozen. Its other containers stay so, and these move out.
