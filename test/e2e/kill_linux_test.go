@@ -111,11 +111,12 @@ func TestKillOfAnUnstartedExecReleasesItsWaiters(t *testing.T) {
 	r.Equal(containerd.Running, r.status(task))
 }
 
-// cgroupDir returns a process's cgroup in the hierarchy that holds the v1 controller.
-func (r *rig) cgroupDir(pid uint32, controller string) string {
+// freezerDir returns a process's cgroup in the hierarchy that can freeze it.
+func (r *rig) freezerDir(pid uint32) string {
 	r.t.Helper()
 	process, ok := node.FindProcess(int(pid))
 	r.True(ok)
+	controller := "freezer"
 	if node.CgroupLayout() == node.CgroupV2 {
 		controller = ""
 	}
@@ -139,9 +140,9 @@ func TestSIGKILLEndsATaskHoweverItIsFrozen(t *testing.T) {
 	for name, freeze := range map[string]func(*rig, *node.Task){
 		"by Pause":   func(r *rig, task *node.Task) { r.NoError(task.Pause(r.ctx)) },
 		"by SIGSTOP": func(r *rig, task *node.Task) { r.NoError(task.Kill(r.ctx, syscall.SIGSTOP, containerd.WithKillAll)) },
-		"by another": func(r *rig, task *node.Task) { r.freeze(r.cgroupDir(task.Pid(), "freezer")) },
+		"by another": func(r *rig, task *node.Task) { r.freeze(r.freezerDir(task.Pid())) },
 		"in a cgroup below its own": func(r *rig, task *node.Task) {
-			below := r.cgroupDir(task.Pid(), "freezer") + "/below"
+			below := r.freezerDir(task.Pid()) + "/below"
 			r.NoError(os.Mkdir(below, 0o755))
 			for _, member := range members(task.ID()) {
 				r.NoError(os.WriteFile(below+"/cgroup.procs", []byte(strconv.Itoa(member.Pid)), 0))
@@ -168,7 +169,7 @@ func TestSIGKILLUnderAFrozenParentLeavesNoProcess(t *testing.T) {
 		spec.ID = node.NewID("task")
 		spec.Spec = append(spec.Spec, oci.WithCgroup(node.CgroupsPath("parent/"+spec.ID)))
 		task := r.runReady(spec)
-		r.freeze(filepath.Dir(r.cgroupDir(task.Pid(), "freezer")))
+		r.freeze(filepath.Dir(r.freezerDir(task.Pid())))
 		r.NoError(task.Kill(r.patient(), syscall.SIGKILL))
 		r.Equal(killed, r.wait(task))
 		r.Empty(members(task.ID()))
@@ -188,7 +189,7 @@ func TestNoProcessOutlivesTheExitInASharedPidNamespace(t *testing.T) {
 	r.sub("the host's", func(r *rig) {
 		hostPids := oci.WithHostNamespace(specs.PIDNamespace)
 		neighbour, task := r.run(shell(idle, hostPids)), r.runReady(shell(forker, hostPids))
-		code, procs := r.waitLater(task), file(r.cgroupDir(task.Pid(), "freezer")+"/cgroup.procs")
+		code, procs := r.waitLater(task), file(r.freezerDir(task.Pid())+"/cgroup.procs")
 		r.NotEmpty(procs())
 		r.NoError(syscall.Kill(int(task.Pid()), syscall.SIGTERM))
 		r.Equal(42, code())
