@@ -43,6 +43,14 @@ func withTask(t *testing.T, test func(running)) {
 
 func (r running) exit(status Status) { r.world.with(func() { r.world.end(r.fake, status) }) }
 
+// exitWhileSignalsHang holds every signal for a minute, and ends the process meanwhile.
+func (r running) exitWhileSignalsHang(after time.Duration, status Status) {
+	hung := make(chan struct{})
+	r.world.with(func() { r.fake.signalNot = hung })
+	time.AfterFunc(after, func() { r.exit(status) })
+	time.AfterFunc(time.Minute, func() { close(hung) })
+}
+
 func TestKillFailsOnlyForAProcessThatLivesOn(t *testing.T) {
 	withTask(t, func(r running) {
 		t := r.t
@@ -68,10 +76,7 @@ func TestKillFailsOnlyForAProcessThatLivesOn(t *testing.T) {
 
 func TestKillDoesNotWaitForASignalThatHangsOnADeadProcess(t *testing.T) {
 	withTask(t, func(r running) {
-		hung := make(chan struct{})
-		r.world.with(func() { r.fake.signalNot = hung })
-		time.AfterFunc(time.Second, func() { r.exit(Status{Code: 7}) })
-		time.AfterFunc(time.Minute, func() { close(hung) })
+		r.exitWhileSignalsHang(time.Second, Status{Code: 7})
 		began := time.Now()
 		if _, err := r.Kill(r.t.Context(), "", SIGTERM, false); err != nil || time.Since(began) != time.Second {
 			r.t.Errorf("Kill gave %v after %v", err, time.Since(began))
@@ -81,10 +86,7 @@ func TestKillDoesNotWaitForASignalThatHangsOnADeadProcess(t *testing.T) {
 
 func TestRemovalDoesNotWaitForASignalThatHangsOnADeadProcess(t *testing.T) {
 	withTask(t, func(r running) {
-		hung := make(chan struct{})
-		r.world.with(func() { r.fake.signalNot = hung })
-		time.AfterFunc(time.Second, func() { r.exit(Status{Code: 7}) })
-		time.AfterFunc(time.Minute, func() { close(hung) })
+		r.exitWhileSignalsHang(time.Second, Status{Code: 7})
 		began := time.Now()
 		if record, err := r.Reclaim(r.t.Context()); err != nil || record.Exit.Code != 7 || time.Since(began) > 2*time.Second {
 			r.t.Errorf("Reclaim gave %+v, %v after %v", record.Exit, err, time.Since(began))
